@@ -1,0 +1,1 @@
+"""Array libraries, devices and the matrix type. Nothing outside this package touches CuPy."""

@@ -1,0 +1,134 @@
+"""An array namespace on one device, and what the Array API standard leaves out."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from seraplot.backend.threads import prefetched
+
+Array: TypeAlias = Any
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Backend:
+    """Any namespace that follows the standard. Subclasses replace what their library does better.
+
+    `accelerated` says that calls and host reads are dear and arithmetic is cheap, so solvers
+    size their batches and blocks for a GPU.
+    """
+
+    name = "cpu"
+    accelerated = True
+
+    def __init__(self, xp: Any, device: Any = None) -> None:
+        self.xp = xp
+        self.device = device
+
+    def active(self) -> AbstractContextManager[Any]:
+        """The context in which every computation on this backend runs."""
+        return nullcontext()
+
+    def free_bytes(self) -> float:
+        """Device memory that a fit may use."""
+        return float("inf")
+
+    def asarray(self, values: Any, dtype: Any = None) -> Array:
+        """Host values, or an array of this backend, on the device."""
+        return self.xp.asarray(values, dtype=dtype, device=self.device)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """A NumPy copy or view. This waits for the device."""
+        return np.from_dlpack(array)
+
+    def read(self, *arrays: Array) -> np.ndarray:
+        """Arrays of one shape and dtype, stacked on the host for the price of one wait."""
+        return self.to_host(self.xp.stack(arrays))
+
+    def zeros(self, shape: int | tuple[int, ...]) -> Array:
+        return self.xp.zeros(shape, dtype=self.xp.float64, device=self.device)
+
+    def arange(self, stop: int) -> Array:
+        return self.xp.arange(stop, dtype=self.xp.int64, device=self.device)
+
+    def eye(self, size: int) -> Array:
+        return self.xp.eye(size, dtype=self.xp.float64, device=self.device)
+
+    def floats(self, array: Array) -> Array:
+        """`array` in float64, the type of everything but X."""
+        return self.xp.astype(array, self.xp.float64, copy=False)
+
+    def clip(self, array: Array, low: Any, high: Any) -> Array:
+        return self.xp.minimum(self.xp.maximum(array, low), high)
+
+    def take_rows(self, matrix: Array, rows: Array) -> Array:
+        return self.xp.take(matrix, rows, axis=0)
+
+    def take_runs(self, matrix: Array, runs: Array, length: int) -> Array:
+        """The rows of the numbered runs of `length` rows each."""
+        return self.take_rows(matrix, self.rows_of_runs(runs, length))
+
+    def rows_of_runs(self, runs: Array, length: int) -> Array:
+        return self.xp.reshape(runs[:, None] * length + self.arange(length), (-1,))
+
+    def put(self, vector: Array, indices: Array, values: Array) -> Array:
+        """A copy of `vector` with `values` at the ascending `indices`, of which there is at least one."""
+        xp = self.xp
+        positions = self.arange(vector.shape[0])
+        nearest = xp.minimum(xp.searchsorted(indices, positions), indices.shape[0] - 1)
+        return xp.where(xp.take(indices, nearest) == positions, xp.take(values, nearest), vector)
+
+    def smallest(self, vector: Array, count: int) -> Array:
+        """Ascending indices of the `count` smallest entries."""
+        return self.xp.sort(self.xp.argsort(vector)[:count])
+
+    def where_true(self, mask: Array) -> Array:
+        """Ascending indices of the true entries. This waits for the device."""
+        return self.xp.nonzero(mask)[0]
+
+    def square_sums(self, matrix: Array, axis: int | None) -> Array:
+        return self.xp.sum(matrix * matrix, axis=axis)
+
+    def solver(self, matrices: Array) -> Callable[[Array], Array]:
+        """Solves with a stack (K, m, m) of positive definite matrices, for right sides (K, m)."""
+        return lambda right: self.xp.linalg.solve(matrices, right[..., None])[..., 0]
+
+    def inverse(self, matrices: Array) -> Array:
+        """Inverses of a stack of positive definite matrices."""
+        return self.xp.linalg.inv(matrices)
+
+    def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(backend, *arrays)`, elementwise and without branches, as one kernel where possible."""
+        return lambda *arrays: function(self, *arrays)
+
+    def threads(self) -> int:
+        """How many items `map` would run at once."""
+        return 1
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return [function(item) for item in items]
+
+    def upload(self, matrix: Any) -> Any:
+        """A dense or CSR host matrix on the device, complete on return."""
+        return self.asarray(matrix)
+
+    def streamed(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """`load` of each item, where the next upload overlaps the work on the current one."""
+        return prefetched(load, items)
+
+    @property
+    def sparse(self) -> Any:
+        """The module of sparse matrices, with SciPy's interface."""
+        raise TypeError(f"{self.xp.__name__} has no sparse matrices; pass dense data or device='cpu'.")
+
+    def csr_rows(self, matrix: Any, start: int, stop: int) -> Any:
+        return matrix[start:stop]
+
+    def csr_transpose(self, matrix: Any) -> Any:
+        return matrix.T
+
+    def csr_with_values(self, matrix: Any, values: Array) -> Any:
+        """The pattern of `matrix` with other values."""
+        return self.sparse.csr_matrix((values, matrix.indices, matrix.indptr), shape=matrix.shape)

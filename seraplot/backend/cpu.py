@@ -1,0 +1,140 @@
+"""NumPy and SciPy."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.linalg import lapack
+
+from seraplot.backend import threads
+from seraplot.backend.base import Array, Backend, Item, Result
+
+# NumPy's functions of these names are Python wrappers that cost more than a small reduction does.
+_METHODS = ("all", "any", "max", "min", "sum", "take", "reshape")
+_NUMPY = SimpleNamespace(**{**vars(np), **{name: getattr(np.ndarray, name) for name in _METHODS}})
+_NUMPY.astype = lambda array, dtype, copy=True: array.astype(dtype, copy=copy)
+
+
+@functools.lru_cache(maxsize=16)
+def _empty(kind: type, shape: tuple[int, int]) -> Any:
+    return kind(shape)
+
+
+def _compressed(kind: type, shape: tuple[int, int], data: Array, indices: Array, indptr: Array) -> Any:
+    """A sparse array over these very buffers: SciPy's constructor copies views of a larger one."""
+    matrix = copy.copy(_empty(kind, shape))
+    matrix.data, matrix.indices, matrix.indptr = data, indices, indptr
+    return matrix
+
+
+def _cholesky(matrix: np.ndarray) -> np.ndarray:
+    """The lower factor. Where round-off has made the matrix indefinite, of one with a larger diagonal."""
+    for lift in (1e-13, 1e-10, 1e-7, 1e-4, 1.0):
+        factor, failed = lapack.dpotrf(matrix.T, lower=True)
+        if not failed:
+            break
+        matrix = matrix + np.diag(lift * matrix.diagonal())
+    return factor
+
+
+class NumpyBackend(Backend):
+    accelerated = False
+
+    def __init__(self) -> None:
+        super().__init__(_NUMPY, "cpu")
+
+    def __reduce__(self) -> str:
+        return "CPU"
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # Solvers judge their own results, and a trial step may overflow on its way to being undone.
+        with threads.own_threads(), np.errstate(all="ignore"):
+            yield
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def read(self, *arrays: Array) -> np.ndarray:
+        return np.array(arrays)
+
+    def clip(self, array: Array, low: Any, high: Any) -> Array:
+        if isinstance(low, float) and isinstance(high, float):
+            return array.clip(low, high)
+        raised = np.maximum(array, low)
+        return np.minimum(raised, high, out=raised)
+
+    def take_rows(self, matrix: Array, rows: Array) -> Array:
+        if matrix.flags.c_contiguous:
+            return matrix.take(rows, axis=0)
+        # `take` would first copy all of a matrix in any other order.
+        return matrix.T.take(rows, axis=1).T if matrix.flags.f_contiguous else matrix[rows]
+
+    def take_runs(self, matrix: Array, runs: Array, length: int) -> Array:
+        whole, width = matrix.shape[0] // length, matrix.shape[1]
+        if matrix.strides[0] < matrix.strides[1]:
+            return matrix.T[:, : whole * length].reshape(width, whole, length)[:, runs].reshape(width, -1).T
+        return matrix[: whole * length].reshape(whole, length, width)[runs].reshape(-1, width)
+
+    def put(self, vector: Array, indices: Array, values: Array) -> Array:
+        result = vector.copy()
+        result[indices] = values
+        return result
+
+    def smallest(self, vector: Array, count: int) -> Array:
+        return np.sort(np.argpartition(vector, count - 1)[:count])
+
+    def where_true(self, mask: Array) -> Array:
+        return mask.nonzero()[0]
+
+    def square_sums(self, matrix: Array, axis: int | None) -> Array:
+        if axis is None and matrix.flags.forc:
+            flat = matrix.ravel(order="K")
+            return np.dot(flat, flat)
+        if axis is None and matrix.ndim == 2:
+            return np.vecdot(matrix, matrix, axis=int(matrix.strides[0] > matrix.strides[1])).sum()
+        return np.einsum({None: "i,i->", 0: "ij,ij->j", 1: "ij,ij->i"}[axis], matrix, matrix)
+
+    def solver(self, matrices: Array) -> Callable[[Array], Array]:
+        factors = [_cholesky(matrix) for matrix in matrices]
+        return lambda right: np.array(
+            [lapack.dpotrs(factor, side, lower=True)[0] for factor, side in zip(factors, right, strict=True)]
+        )
+
+    def inverse(self, matrices: Array) -> Array:
+        inverses = np.empty_like(matrices)
+        for matrix, inverse in zip(matrices, inverses, strict=True):
+            root = lapack.dtrtri(_cholesky(matrix), lower=True, overwrite_c=True)[0]
+            np.matmul(root.T, root, out=inverse)
+        return inverses
+
+    def threads(self) -> int:
+        return threads.thread_count()
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return threads.parallel_map(function, items)
+
+    @property
+    def sparse(self) -> Any:
+        return scipy.sparse
+
+    def csr_rows(self, matrix: Any, start: int, stop: int) -> Any:
+        indptr = matrix.indptr[start : stop + 1]
+        entries = slice(indptr[0], indptr[-1])
+        parts = matrix.data[entries], matrix.indices[entries], indptr - indptr[0]
+        return _compressed(scipy.sparse.csr_array, (stop - start, matrix.shape[1]), *parts)
+
+    def csr_transpose(self, matrix: Any) -> Any:
+        parts = matrix.data, matrix.indices, matrix.indptr
+        return _compressed(scipy.sparse.csc_array, matrix.shape[::-1], *parts)
+
+    def csr_with_values(self, matrix: Any, values: Array) -> Any:
+        return _compressed(scipy.sparse.csr_array, matrix.shape, values, matrix.indices, matrix.indptr)
+
+
+CPU = NumpyBackend()

@@ -1,0 +1,220 @@
+"""The one matrix type that solvers see, dense or CSR.
+
+Vectors are float64 and hold one row for each output: coefficients are (K, p), row values (K, n).
+They are cast to the type of X for a product, so X itself is never promoted.
+"""
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from seraplot.backend.base import Array, Backend
+
+# Handing a product to another thread takes about as long as this many sparse multiplications.
+_THREAD_WORK = 250_000
+
+
+def total(terms: Iterable[Any]) -> Any:
+    """The sum of arrays, without the copy that starting from zero makes."""
+    return functools.reduce(operator.add, terms)
+
+
+def spans(count: int, pieces: int) -> list[tuple[int, int]]:
+    """`range(count)` cut into nearly equal, non-empty (start, stop) pieces."""
+    pieces = max(1, min(pieces, count))
+    return [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+
+class Matrix(ABC):
+    """Rows of X on one backend. `array` is the library's own object, and is never written to."""
+
+    is_sparse: bool
+
+    def __init__(self, array: Any, backend: Backend) -> None:
+        self.array = array
+        self.backend = backend
+        self.n_rows: int = array.shape[0]
+        self.n_columns: int = array.shape[1]
+        self.dtype = array.dtype
+
+    @property
+    @abstractmethod
+    def stored(self) -> int:
+        """How many entries are stored."""
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> "Matrix":
+        """Consecutive rows, without a copy where the library allows."""
+
+    @abstractmethod
+    def take(self, rows: Array) -> "Matrix":
+        """A copy of the numbered rows."""
+
+    @abstractmethod
+    def astype(self, dtype: Any) -> "Matrix":
+        """The matrix in another type; itself if it has that type."""
+
+    @abstractmethod
+    def dense(self) -> Array:
+        """A float64 array, which may be the matrix's own. For blocks of bounded size."""
+
+    @abstractmethod
+    def squared(self) -> "Matrix":
+        """Each entry squared."""
+
+    @abstractmethod
+    def square_sum(self) -> Array:
+        """The sum of all squared entries, which is finite only if they all are."""
+
+    @abstractmethod
+    def _scores(self, coefficients: Array) -> Array: ...
+
+    @abstractmethod
+    def _combine(self, values: Array) -> Array: ...
+
+    @abstractmethod
+    def _work(self, n_outputs: int) -> float:
+        """The time of a product, in sparse multiplications."""
+
+    def take_runs(self, runs: Array, length: int) -> "Matrix":
+        """A copy of the numbered runs of `length` rows each."""
+        return self.take(self.backend.rows_of_runs(runs, length))
+
+    def scores(self, coefficients: Array) -> Array:
+        """`coefficients @ X.T`: (K, p) to (K, n), or (p,) to (n,)."""
+        backend = self.backend
+        coefficients = backend.xp.astype(coefficients, self.dtype, copy=False)
+        if not self._worth_threads(coefficients):
+            return backend.floats(self._scores(coefficients))
+        pieces = backend.map(lambda piece: piece[2]._scores(coefficients).T, self._pieces)
+        return backend.floats(backend.xp.concat(pieces).T)
+
+    def combine(self, values: Array) -> Array:
+        """`values @ X`, the rows summed with these multipliers: (K, n) to (K, p), or (n,) to (p,)."""
+        backend = self.backend
+        values = backend.xp.astype(values, self.dtype, copy=False)
+        if not self._worth_threads(values):
+            return backend.floats(self._combine(values))
+        pieces = backend.map(lambda piece: piece[2]._combine(values[..., piece[0] : piece[1]]), self._pieces)
+        return backend.floats(total(pieces))
+
+    def scatter(self, weights: Array | None, centre: Array | None) -> Array:
+        """The weighted Gram matrix (p, p) of the rows less `centre`, which is their weighted mean."""
+        xp = self.backend.xp
+
+        def gram(span: tuple[int, int]) -> Array:
+            rows = self.rows(*span).dense()
+            rows = rows if centre is None else rows - centre
+            rows = rows if weights is None else rows * xp.sqrt(weights[span[0] : span[1]])[:, None]
+            return rows.T @ rows
+
+        entries = 2**25 if self.backend.accelerated else max(2**16, 4 * self.n_columns**2)
+        pieces = spans(self.n_rows, -(-self.n_rows * self.n_columns // entries))
+        groups = [pieces[a:b] for a, b in spans(len(pieces), min(self.backend.threads(), len(pieces) // 2))]
+        return total(self.backend.map(lambda group: total(map(gram, group)), groups))
+
+    def _worth_threads(self, operand: Array) -> bool:
+        n_outputs = operand.shape[0] if operand.ndim == 2 else 1
+        return self._work(n_outputs) > 2 * _THREAD_WORK and self.backend.threads() > 1
+
+    @functools.cached_property
+    def _pieces(self) -> list[tuple[int, int, "Matrix"]]:
+        # Each piece returns p sums of its own, so it must hold more entries than that.
+        count = min(self.backend.threads(), 2 + self.stored // max(_THREAD_WORK, 4 * self.n_columns))
+        return [(start, stop, self.rows(start, stop)) for start, stop in spans(self.n_rows, count)]
+
+
+class Dense(Matrix):
+    is_sparse = False
+
+    @property
+    def stored(self) -> int:
+        return self.n_rows * self.n_columns
+
+    def rows(self, start: int, stop: int) -> Matrix:
+        return self if stop - start == self.n_rows else Dense(self.array[start:stop, :], self.backend)
+
+    def take(self, rows: Array) -> Matrix:
+        return Dense(self.backend.take_rows(self.array, rows), self.backend)
+
+    def take_runs(self, runs: Array, length: int) -> Matrix:
+        return Dense(self.backend.take_runs(self.array, runs, length), self.backend)
+
+    def astype(self, dtype: Any) -> Matrix:
+        return self if dtype == self.dtype else Dense(self.backend.xp.astype(self.array, dtype), self.backend)
+
+    def dense(self) -> Array:
+        return self.backend.floats(self.array)
+
+    def squared(self) -> Matrix:
+        return Dense(self.array * self.array, self.backend)
+
+    def square_sum(self) -> Array:
+        return self.backend.square_sums(self.array, None)
+
+    def _scores(self, coefficients: Array) -> Array:
+        return coefficients @ self.array.T
+
+    def _combine(self, values: Array) -> Array:
+        return values @ self.array
+
+    def _work(self, n_outputs: int) -> float:
+        return self.stored * (4 + n_outputs) / 20
+
+
+class Csr(Matrix):
+    """A CSR matrix in canonical form: sorted indices and no duplicates."""
+
+    is_sparse = True
+
+    @property
+    def stored(self) -> int:
+        return int(self.array.data.shape[0])
+
+    def rows(self, start: int, stop: int) -> Matrix:
+        if stop - start == self.n_rows:
+            return self
+        return Csr(self.backend.csr_rows(self.array, start, stop), self.backend)
+
+    def take(self, rows: Array) -> Matrix:
+        return Csr(self.array[rows], self.backend)
+
+    def astype(self, dtype: Any) -> Matrix:
+        return self if dtype == self.dtype else self._with_values(self.array.data.astype(dtype))
+
+    def dense(self) -> Array:
+        return self.backend.floats(self.array.toarray())
+
+    def squared(self) -> Matrix:
+        return self._with_values(self.array.data * self.array.data)
+
+    def square_sum(self) -> Array:
+        return self.backend.square_sums(self.array.data, None)
+
+    def _with_values(self, values: Array) -> "Csr":
+        return Csr(self.backend.csr_with_values(self.array, values), self.backend)
+
+    @functools.cached_property
+    def _transposed(self) -> Any:
+        return self.backend.csr_transpose(self.array)
+
+    def _scores(self, coefficients: Array) -> Array:
+        return (self.array @ coefficients.T).T
+
+    def _combine(self, values: Array) -> Array:
+        return (self._transposed @ values.T).T
+
+    def _work(self, n_outputs: int) -> float:
+        return self.stored * (2 + n_outputs) / 3
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    """The rows of all the matrices, which are of one kind."""
+    first, arrays = matrices[0], [matrix.array for matrix in matrices]
+    if len(matrices) == 1:
+        return first
+    if first.is_sparse:
+        return Csr(first.backend.sparse.vstack(arrays, format="csr"), first.backend)
+    return Dense(first.backend.xp.concat(arrays), first.backend)

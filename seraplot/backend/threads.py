@@ -1,0 +1,108 @@
+"""CPU threads for a fit.
+
+BLAS threads spin while they wait, which makes small products slow and shared cores ruinous.
+So a fit holds BLAS to one thread and spreads whole chunks over threads that sleep when idle.
+It takes as many as BLAS was allowed, which honours threadpoolctl and joblib.
+"""
+
+import contextvars
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import scipy.linalg  # noqa: F401  (loads SciPy's BLAS before the libraries are listed)
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_inside_task = contextvars.ContextVar("inside_task", default=False)
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+class _Threads:
+    """BLAS limits belong to the process, so concurrent fits share one hold on them."""
+
+    def __init__(self) -> None:
+        self.holders = 0
+        self.limits: list[int] = []
+        self.renew()
+
+    def renew(self) -> None:
+        self.lock = threading.Lock()
+        self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="seraplot")
+
+
+_threads = _Threads()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_threads.renew)  # a child inherits the pool without its threads
+
+
+@contextmanager
+def own_threads() -> Iterator[None]:
+    """Hold BLAS to one thread, and let `parallel_map` use those it had."""
+    with _threads.lock:
+        if not _threads.holders:
+            _threads.limits = [library.get_num_threads() for library in _blas_libraries()]
+            for library in _blas_libraries():
+                library.set_num_threads(1)
+        _threads.holders += 1
+    try:
+        yield
+    finally:
+        with _threads.lock:
+            _threads.holders -= 1
+            if not _threads.holders:
+                for library, limit in zip(_blas_libraries(), _threads.limits, strict=True):
+                    library.set_num_threads(limit)
+
+
+def thread_count() -> int:
+    """How many threads `parallel_map` would use here."""
+    return min(_threads.limits, default=1) if _threads.holders and not _inside_task.get() else 1
+
+
+def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`function` of each item, in order. The caller works too, so a busy machine costs no waiting."""
+    helpers = min(thread_count(), len(items)) - 1
+    if helpers < 1:
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    pending = iter(range(len(items)))
+
+    def work() -> None:
+        _inside_task.set(True)
+        try:
+            for index in pending:
+                results[index] = function(items[index])
+        finally:
+            for _ in pending:  # after an error or Ctrl-C the other threads start nothing new
+                pass
+
+    futures = [_threads.pool.submit(contextvars.copy_context().run, work) for _ in range(helpers)]
+    contextvars.copy_context().run(work)
+    for future in futures:
+        if not future.cancel():
+            future.result()
+    return results
+
+
+def prefetched(load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`load` of each item, running one item ahead of the consumer on another thread."""
+    with ThreadPoolExecutor(1, thread_name_prefix="seraplot-upload") as loader:
+        ready = None
+        for item in items:
+            following = loader.submit(load, item)
+            if ready is not None:
+                yield ready.result()
+            ready = following
+        if ready is not None:
+            yield ready.result()

@@ -1,0 +1,1 @@
+"""Losses and penalties. They see scores and coefficients, never X."""
