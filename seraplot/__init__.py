@@ -1,0 +1,28 @@
+"""Linear SVMs and SGD that run on NumPy and CuPy."""
+
+from seraplot.backend.devices import DeviceWarning
+from seraplot.estimators.loading import load
+from seraplot.estimators.sgd import SGDClassifier, SGDRegressor
+from seraplot.estimators.svm import LinearSVC, LinearSVR
+from seraplot.persistence.checkpoints import (
+    checkpoint_dir,
+    checkpoint_path,
+    delete_checkpoint,
+    list_checkpoints,
+)
+from seraplot.plotting import plot_convergence
+
+__version__ = "0.1.0"
+__all__ = [
+    "DeviceWarning",
+    "LinearSVC",
+    "LinearSVR",
+    "SGDClassifier",
+    "SGDRegressor",
+    "checkpoint_dir",
+    "checkpoint_path",
+    "delete_checkpoint",
+    "list_checkpoints",
+    "load",
+    "plot_convergence",
+]

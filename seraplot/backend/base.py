@@ -43,9 +43,17 @@ class Backend:
         """A NumPy copy or view. This waits for the device."""
         return np.from_dlpack(array)
 
+    def owns(self, value: Any) -> bool:
+        """Whether `value` is an array or sparse matrix of this backend."""
+        return getattr(value, "device", None) == self.device
+
     def read(self, *arrays: Array) -> np.ndarray:
         """Arrays of one shape and dtype, stacked on the host for the price of one wait."""
         return self.to_host(self.xp.stack(arrays))
+
+    def is_done(self, flags: Array) -> bool:
+        """Whether a loop may end early. An accelerator runs it out rather than wait for the answer."""
+        return not self.accelerated and bool(flags.all())
 
     def zeros(self, shape: int | tuple[int, ...]) -> Array:
         return self.xp.zeros(shape, dtype=self.xp.float64, device=self.device)
@@ -88,8 +96,16 @@ class Backend:
         """Ascending indices of the true entries. This waits for the device."""
         return self.xp.nonzero(mask)[0]
 
+    def dots(self, first: Array, second: Array) -> Array:
+        """Inner products along the last axis."""
+        return self.xp.sum(first * second, axis=-1)
+
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return self.xp.sum(matrix * matrix, axis=axis)
+
+    def gram(self, stack: Array) -> Array:
+        """`A Aᵀ` for each A of a stack (K, p, m)."""
+        return stack @ stack.mT
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
         """Solves with a stack (K, m, m) of positive definite matrices, for right sides (K, m)."""
@@ -117,6 +133,11 @@ class Backend:
     def streamed(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """`load` of each item, where the next upload overlaps the work on the current one."""
         return prefetched(load, items)
+
+    @property
+    def integer_library(self) -> Any:
+        """A module with NumPy's interface to the bits of this backend's arrays, if there is one."""
+        return None
 
     @property
     def sparse(self) -> Any:

@@ -58,7 +58,7 @@ class NumpyBackend(Backend):
             yield
 
     def to_host(self, array: Array) -> np.ndarray:
-        return np.asarray(array)
+        return array
 
     def read(self, *arrays: Array) -> np.ndarray:
         return np.array(arrays)
@@ -92,6 +92,11 @@ class NumpyBackend(Backend):
     def where_true(self, mask: Array) -> Array:
         return mask.nonzero()[0]
 
+    def dots(self, first: Array, second: Array) -> Array:
+        if first.flags.c_contiguous and second.flags.c_contiguous:
+            return np.vecdot(first, second)
+        return np.einsum("...i,...i->...", first, second)  # walks memory in order, where vecdot strides
+
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         if axis is None and matrix.flags.forc:
             flat = matrix.ravel(order="K")
@@ -118,6 +123,10 @@ class NumpyBackend(Backend):
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return threads.parallel_map(function, items)
+
+    @property
+    def integer_library(self) -> Any:
+        return np
 
     @property
     def sparse(self) -> Any:

@@ -7,7 +7,7 @@ They are cast to the type of X for a product, so X itself is never promoted.
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from seraplot.backend.base import Array, Backend
@@ -69,6 +69,10 @@ class Matrix(ABC):
         """The sum of all squared entries, which is finite only if they all are."""
 
     @abstractmethod
+    def row_gram(self, centre: Array) -> Array:
+        """The inner products (n, n) of the rows less `centre`."""
+
+    @abstractmethod
     def _scores(self, coefficients: Array) -> Array: ...
 
     @abstractmethod
@@ -100,20 +104,38 @@ class Matrix(ABC):
         pieces = backend.map(lambda piece: piece[2]._combine(values[..., piece[0] : piece[1]]), self._pieces)
         return backend.floats(total(pieces))
 
-    def scatter(self, weights: Array | None, centre: Array | None) -> Array:
-        """The weighted Gram matrix (p, p) of the rows less `centre`, which is their weighted mean."""
+    def combine_squares(self, values: Array) -> Array:
+        """`combine` of the squared entries."""
+        return self._sum_over(lambda a, b: self.rows(a, b).squared().combine(values[..., a:b]), self._copies)
+
+    def square_scores(self, coefficients: Array) -> Array:
+        """`scores` of the squared entries."""
+        pieces = self.backend.map(lambda span: self.rows(*span).squared().scores(coefficients), self._copies)
+        return self.backend.xp.concat(pieces, axis=-1)
+
+    @property
+    def _copies(self) -> list[tuple[int, int]]:
+        """Stretches of rows small enough to copy."""
+        entries = max(2**25 if self.backend.accelerated else 2**18, 8 * self.n_columns)
+        return spans(self.n_rows, -(-self.stored // entries))
+
+    def scatter(self, weights: Array | None, centre: Array) -> Array:
+        """The weighted Gram matrix (p, p) of the rows less `centre`, in float64."""
         xp = self.backend.xp
 
-        def gram(span: tuple[int, int]) -> Array:
-            rows = self.rows(*span).dense()
-            rows = rows if centre is None else rows - centre
-            rows = rows if weights is None else rows * xp.sqrt(weights[span[0] : span[1]])[:, None]
+        def gram(start: int, stop: int) -> Array:
+            rows = self.rows(start, stop).dense() - centre
+            if weights is not None:
+                rows *= xp.sqrt(weights[start:stop])[:, None]
             return rows.T @ rows
 
         entries = 2**25 if self.backend.accelerated else max(2**16, 4 * self.n_columns**2)
-        pieces = spans(self.n_rows, -(-self.n_rows * self.n_columns // entries))
+        return self._sum_over(gram, spans(self.n_rows, -(-self.n_rows * self.n_columns // entries)))
+
+    def _sum_over(self, term: Callable[[int, int], Array], pieces: list[tuple[int, int]]) -> Array:
+        """The sum of a term for each piece, holding one running sum for each thread."""
         groups = [pieces[a:b] for a, b in spans(len(pieces), min(self.backend.threads(), len(pieces) // 2))]
-        return total(self.backend.map(lambda group: total(map(gram, group)), groups))
+        return total(self.backend.map(lambda group: total(term(*piece) for piece in group), groups))
 
     def _worth_threads(self, operand: Array) -> bool:
         n_outputs = operand.shape[0] if operand.ndim == 2 else 1
@@ -154,6 +176,10 @@ class Dense(Matrix):
     def square_sum(self) -> Array:
         return self.backend.square_sums(self.array, None)
 
+    def row_gram(self, centre: Array) -> Array:
+        rows = self.array - centre
+        return rows @ rows.T
+
     def _scores(self, coefficients: Array) -> Array:
         return coefficients @ self.array.T
 
@@ -192,6 +218,10 @@ class Csr(Matrix):
 
     def square_sum(self) -> Array:
         return self.backend.square_sums(self.array.data, None)
+
+    def row_gram(self, centre: Array) -> Array:
+        lean = self.scores(centre) - 0.5 * (centre @ centre)
+        return (self.array @ self._transposed).toarray() - lean[:, None] - lean
 
     def _with_values(self, values: Array) -> "Csr":
         return Csr(self.backend.csr_with_values(self.array, values), self.backend)

@@ -13,8 +13,8 @@ class Dataset(ABC):
     """Partitions, wherever they are.
 
     Functions given to it are pure and defined at module level, so they can travel and be run
-    again. Their arguments and results are arrays and matrices of `backend`, host values, or
-    tuples, lists and dataclasses of those; on a partition they arrive on that partition's backend.
+    again. Any array in their arguments is on `backend`, and arrives on the partition's own; values for
+    the host travel as Python numbers and lists. Arrays and matrices in results come back on `backend`.
     Row state, one value for each partition, stays with its partition and is opaque to the caller.
     """
 
@@ -26,6 +26,11 @@ class Dataset(ABC):
     is_sparse: bool
     is_single: bool  # whether products with X are in float32
     is_resident: bool  # whether X is in the memory of `backend`, so that a block may be all of it
+    device: str  # where the partitions are computed
+
+    def traffic(self) -> dict[str, int]:
+        """The rounds and bytes exchanged with other processes so far, if there are any."""
+        return {}
 
     @property
     def n_rows(self) -> int:
@@ -70,7 +75,7 @@ class LocalDataset(Dataset):
     def __init__(self, *partitions: Partition) -> None:
         self.partitions = partitions
         source = partitions[0].source
-        self.backend = source.backend
+        self.backend, self.device = source.backend, source.backend.name
         self.sizes = [partition.n_rows for partition in partitions]
         self.n_columns = source.matrix.n_columns
         self.n_outputs = partitions[0].n_outputs

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seraplot.backend.base import Array, Backend
+from seraplot.backend.matrix import spans
 from seraplot.data.source import Source
 
 _GOLDEN_RATIO = 0.6180339887498949
+_STRETCH_VALUES = 2**15
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Partition:
     def n_rows(self) -> int:
         return self.source.matrix.n_rows
 
+    @property
+    def codes(self) -> Array:
+        """The number of each row's class."""
+        xp = self.backend.xp
+        return xp.astype(xp.maximum(self.y, 0.0), xp.int64)
+
+    def stretches(self) -> list[slice]:
+        """The rows in pieces whose temporaries stay in a CPU's cache, for work that does not read X."""
+        count = 1 if self.backend.accelerated else -(-self.n_rows * self.n_outputs // _STRETCH_VALUES)
+        return [slice(start, stop) for start, stop in spans(self.n_rows, count)]
+
     def select(self, values: Array, rows: slice | Array) -> Array:
         """Row values at a slice of the rows, or at numbered rows."""
         return values[..., rows] if isinstance(rows, slice) else self.backend.xp.take(values, rows, axis=-1)
@@ -48,16 +61,17 @@ class Partition:
         """`values` of the given rows, each times its row's weight."""
         return values if self.weights is None else values * self.select(self.weights, rows)
 
-    def lottery(self, rows: slice = slice(None)) -> Array:
+    @functools.cached_property
+    def lottery(self) -> Array:
         """A fixed number in [0, 1) for each row, for drawing samples.
 
-        Multiples of the golden ratio spread evenly over any stretch or stride of the rows,
-        are the same on every device, and need no generator on the host.
+        Multiples of the golden ratio spread evenly over any stretch of the rows, are the same
+        on every device, and need no generator on the host.
         """
-        start, stop, _ = rows.indices(self.n_rows)
         backend = self.backend
-        turns = (backend.floats(backend.arange(stop - start)) + (self.first_row + start + 1.0)) * _GOLDEN_RATIO
-        return turns - backend.xp.floor(turns)
+        turns = (backend.floats(backend.arange(self.n_rows)) + (self.first_row + 1.0)) * _GOLDEN_RATIO
+        turns -= backend.xp.floor(turns)
+        return turns
 
     @functools.cached_property
     def _classes(self) -> Array:

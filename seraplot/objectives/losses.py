@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from seraplot.backend.base import Array, Backend
 from seraplot.objectives.penalty import soft_threshold
 
@@ -25,6 +27,14 @@ class Loss(ABC):
     def curvature(self, backend: Backend, f: Array, t: Array) -> Array: ...
 
     @property
+    @abstractmethod
+    def peak_curvature(self) -> Any: ...
+
+    def constant(self, mean: Array) -> Array:
+        """A score to give every row when the targets have this mean: the best one, or near it."""
+        return mean
+
+    @property
     def has_kinks(self) -> bool:
         """Whether the pull can jump, or rise over a stretch that is short beside the residuals."""
         return False
@@ -39,6 +49,10 @@ class Logistic(Loss):
     """`log(1 + exp(−t f))`."""
 
     classifies = True
+    peak_curvature = 0.25
+
+    def constant(self, mean: Array) -> Array:
+        return 2 * np.arctanh(np.clip(mean, -1 + 1e-12, 1 - 1e-12))
 
     def value(self, backend: Backend, f: Array, t: Array) -> Array:
         return backend.fused(_logistic_value)(f, t)
@@ -86,6 +100,10 @@ class Piecewise(Loss):
     def has_kinks(self) -> bool:
         return self.is_sharp or (not self.classifies and self.cap < math.inf)
 
+    @property
+    def peak_curvature(self) -> Any:
+        return 1.0 / self.softness
+
     def excess(self, backend: Backend, f: Array, t: Array) -> Array:
         return backend.fused(_margin_excess if self.classifies else _tube_excess)(f, t, self.edge)
 
@@ -121,6 +139,10 @@ class Piecewise(Loss):
         size = backend.xp.abs(pull)
         linear = self.edge * size if self.classifies else pull * t - self.edge * size
         return linear if self.is_sharp else linear - (0.5 * self.softness) * size * size
+
+    def row_gap(self, backend: Backend, f: Array, t: Array, pull: Array) -> Array:
+        """A row's share of the duality gap, which is zero where `pull` is the pull of its score."""
+        return self.value(backend, f, t) + pull * f - self.conjugate(backend, pull, t)
 
 
 def _margin_excess(backend: Backend, f: Array, t: Array, edge: Any) -> Array:

@@ -20,5 +20,5 @@ class Penalty:
 
     def value(self, backend: Backend, w: Array) -> Array:
         """The penalty of each row of `w`."""
-        value = (0.5 * self.l2) * backend.square_sums(w, 1)
+        value = (0.5 * self.l2) * backend.dots(w, w)
         return value + self.l1 * backend.xp.sum(backend.xp.abs(w), axis=1) if self.l1 else value

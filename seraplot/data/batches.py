@@ -1,0 +1,112 @@
+"""Minibatches in random order, without a shuffled copy of X."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from seraplot.backend.base import Array, Backend
+from seraplot.backend.matrix import Matrix, spans
+from seraplot.data.partition import Partition
+
+# A gathered batch is this many runs of rows: enough to mix sorted rows, few enough to copy at full speed.
+_RUNS_PER_BATCH = 64
+# Batches from a file draw on this many long stretches of it at a time, each of about this many entries.
+_WINDOW_STRETCHES = 64
+_STRETCH_ENTRIES = 2**19
+# Gathered batches of data this small are kept for the next epoch.
+_KEPT_ENTRIES = 2**21
+
+
+@dataclass(frozen=True)
+class Batch:
+    X: Matrix
+    rows: slice | Array
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """Numbers of runs of `length` rows each."""
+
+    numbers: np.ndarray
+    length: int
+
+
+def is_mixed(backend: Backend, values: Array, size: int) -> bool:
+    """Whether stretches of `size` values differ no more than random samples would (an F-test)."""
+    xp, count = backend.xp, values.shape[0] // size
+    if count < 2:
+        return True
+    centred = values[: count * size] - xp.sum(values) / values.shape[0]
+    sums = xp.sum(xp.reshape(centred, (count, size)), axis=1)
+    return bool(sums @ sums <= (1 + 6 / math.sqrt(count)) * (centred @ centred))
+
+
+def batches(partition: Partition, size: int, seed: int | None, epoch: int) -> Iterator[Batch]:
+    """Every row once, in batches of about `size` rows; in the order of the rows if `seed` is None.
+
+    The rows of each batch are fixed by the seed. Their order is drawn anew for each epoch.
+    """
+    source, cache = partition.source, partition.cache
+    if ("plan", size, seed) not in cache:
+        cache["plan", size, seed] = _plan(partition, size, seed)
+    plan, window = cache["plan", size, seed]
+    order = np.arange(len(plan))
+    if seed is not None:
+        rng = np.random.default_rng([seed, epoch, partition.first_row])
+        order = np.argsort(rng.permutation(len(plan))[order // window] + rng.random(len(plan)))
+
+    def load(selections: list[slice | _Runs]) -> Iterator[Batch]:
+        matrices = source.read(lambda selection: _cut(source.matrix, selection), selections)
+        return (
+            Batch(X, _rows(partition.backend, rows)) for X, rows in zip(matrices, selections, strict=True)
+        )
+
+    # Views cost nothing to keep. Cutting a CSR matrix makes a GPU wait, so there it is done once.
+    is_free = all(isinstance(selection, slice) for selection in plan) or source.matrix.stored <= _KEPT_ENTRIES
+    if not (source.is_direct and (is_free or (source.matrix.is_sparse and source.backend.accelerated))):
+        return load([plan[i] for i in order])
+    if ("batches", size, seed) not in cache:
+        cache["batches", size, seed] = list(load(plan))
+    return (cache["batches", size, seed][i] for i in order)
+
+
+def batch_count(n_rows: int, size: int) -> int:
+    return -(-n_rows // size)
+
+
+def _plan(partition: Partition, size: int, seed: int | None) -> tuple[list[slice | _Runs], int]:
+    """The rows of each batch, and how many consecutive batches must be visited together."""
+    n_rows, count = partition.n_rows, batch_count(partition.n_rows, size)
+    if (
+        seed is None
+        or size == 1
+        or (size >= _RUNS_PER_BATCH and is_mixed(partition.backend, partition.y, size))
+    ):
+        return [slice(start, stop) for start, stop in spans(n_rows, count)], 1
+    length = max(1, size // _RUNS_PER_BATCH)
+    rng = np.random.default_rng([seed, partition.first_row])
+    n_runs, window = n_rows // length, 1
+    keys = rng.random(n_runs)
+    if partition.source.on_disk:
+        stretch = max(1, _STRETCH_ENTRIES * n_runs // max(1, partition.source.matrix.stored))
+        keys += (rng.permutation(n_runs // stretch + 1) // _WINDOW_STRETCHES)[np.arange(n_runs) // stretch]
+        window = max(1, stretch * _WINDOW_STRETCHES * length // size)
+    runs = np.argsort(keys)
+    plan: list[slice | _Runs] = [_Runs(np.sort(runs[a:b]), length) for a, b in spans(n_runs, count)]
+    if n_rows % length:
+        plan.append(slice(n_runs * length, n_rows))
+    return plan, window
+
+
+def _cut(matrix: Matrix, selection: slice | _Runs) -> Matrix:
+    if isinstance(selection, slice):
+        return matrix.rows(selection.start, selection.stop)
+    return matrix.take_runs(matrix.backend.asarray(selection.numbers), selection.length)
+
+
+def _rows(backend: Backend, selection: slice | _Runs) -> slice | Array:
+    if isinstance(selection, slice):
+        return selection
+    return backend.rows_of_runs(backend.asarray(selection.numbers), selection.length)

@@ -1,0 +1,1 @@
+"""The four public models: parameters, fitted attributes, warnings and the choice of solver."""

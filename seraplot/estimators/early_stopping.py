@@ -1,0 +1,73 @@
+"""Stopping SGD on rows that it does not train on. The split is one of weights, so X is not copied."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from seraplot.backend.base import Array
+from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import Dataset, summed
+from seraplot.data.partition import Partition
+from seraplot.estimators.kinds import class_numbers
+from seraplot.inputs.training import class_masses
+from seraplot.objectives.losses import regression_loss
+from seraplot.objectives.penalty import Penalty
+from seraplot.solvers.problem import Model, Problem, baseline, evaluate
+
+_SQUARED = regression_loss("squared_error", 0.0)
+
+
+class Holdout:
+    """About `fraction` of the rows of each class, unless that would leave the class out of training."""
+
+    def __init__(self, data: Dataset, classifies: bool, fraction: float, seed: int) -> None:
+        backend, turn = data.backend, float(np.random.default_rng(seed).random())
+        fractions = np.full(max(2, data.n_outputs), fraction) if classifies else np.array([fraction])
+        self.training = data.derive(_split, backend.asarray(fractions), turn, False)
+        if classifies and not (masses := backend.to_host(self.training.sum(class_masses))).all():
+            fractions = fractions * (masses > 0)
+            self.training = data.derive(_split, backend.asarray(fractions), turn, False)
+        self._held = data.derive(_split, backend.asarray(fractions), turn, True)
+        self._weight = self._held.sum(_weight)
+        if not (self._weight > 0 and self.training.sum(_weight) > 0):
+            raise ValueError(
+                f"validation_fraction={fraction} of {data.n_rows} rows leaves none to validate or none to train on. "
+                "Change it, or set early_stopping=False."
+            )
+        self._spread = None if classifies else float(baseline(self._held, _SQUARED, True).loss[0])
+
+    def score(self, model: Model) -> float:
+        """Accuracy or R² on the held-out rows."""
+        if self._spread is None:
+            return float(self._held.sum(_hits, model)) / self._weight
+        error = float(
+            evaluate(self._held, Problem(_SQUARED, Penalty(0.0), 1.0, True, np.zeros(1)), model)[1][0]
+        )
+        return 1 - error / self._spread if self._spread else float(error == 0)
+
+
+def has_stalled(scores: list[float], tol: float, patience: int) -> bool:
+    """Whether none of the last `patience` scores beat the best before it by `tol`."""
+    best = np.maximum.accumulate(scores)
+    return len(scores) > patience and all(scores[i] <= best[i - 1] + tol for i in range(-patience, 0))
+
+
+def _split(partition: Partition, fractions: Array, turn: float, held: bool) -> Partition:
+    backend = partition.backend
+    share = fractions if fractions.shape[0] == 1 else backend.xp.take(fractions, partition.codes)
+    is_held = (partition.lottery + turn) % 1.0 < share
+    return replace(partition, weights=partition.weighted(backend.floats(is_held if held else ~is_held)))
+
+
+def _weight(partition: Partition) -> float:
+    return float(partition.backend.xp.sum(partition.weights))
+
+
+def _hits(partition: Partition, model: Model) -> Array:
+    backend, codes = partition.backend, partition.codes
+
+    def hits(X: Matrix, rows: slice) -> Array:
+        is_right = class_numbers(backend, model.scores(X)) == codes[rows]
+        return backend.xp.sum(partition.weighted(backend.floats(is_right), rows))
+
+    return summed(partition.source.over_chunks(hits))

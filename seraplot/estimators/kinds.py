@@ -1,0 +1,110 @@
+"""What classifiers and regressors make of their scores."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+
+from seraplot.backend.base import Array, Backend
+from seraplot.backend.cpu import CPU
+from seraplot.backend.interchange import moved
+from seraplot.estimators.base import LinearModel
+from seraplot.inputs.targets import read_labels, read_numbers, read_weights
+
+
+def by_row(backend: Backend, scores: Array) -> Array:
+    return scores[0, :] if scores.shape[0] == 1 else scores.T
+
+
+def class_numbers(backend: Backend, scores: Array) -> Array:
+    xp = backend.xp
+    return xp.astype(scores[0, :] > 0.0, xp.int64) if scores.shape[0] == 1 else xp.argmax(scores, axis=0)
+
+
+def _labels(classes: np.ndarray, backend: Backend, scores: Array) -> Array:
+    numbers = class_numbers(backend, scores)
+    if backend is not CPU and classes.dtype.kind in "biuf":
+        return backend.xp.take(backend.asarray(classes), numbers)
+    return classes.take(backend.to_host(numbers))
+
+
+def _host_weights(sample_weight: Any, n_rows: int, first_row: int) -> np.ndarray:
+    weights = read_weights(sample_weight, n_rows, first_row)
+    return np.ones(n_rows) if weights is None else moved(weights.values, weights.backend, CPU)
+
+
+def _check_total(weight: float) -> None:
+    if not weight > 0:
+        raise ValueError("All sample weights are zero; sample_weight must hold at least one non-zero number.")
+
+
+class LinearClassifier(ClassifierMixin, LinearModel):
+    _classifies = True
+    _classes: np.ndarray
+
+    @property
+    def classes_(self) -> Any:
+        """The sorted labels. With two, a positive score means `classes_[1]`."""
+        self._check_fitted()
+        return self._exposed(self._classes)
+
+    @classes_.setter
+    def classes_(self, classes: Any) -> None:
+        self._classes = np.asarray(classes)
+
+    def decision_function(self, X: Any) -> Any:
+        """The score `w·x + b` of each row: `(n,)`, or `(n, K)` for more than two classes."""
+        return self._predicted(X, by_row)
+
+    def predict(self, X: Any) -> Any:
+        """The label of each row, in the library and on the device of X. Text labels come as NumPy."""
+        self._check_fitted()
+        return self._predicted(X, functools.partial(_labels, self._classes))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The weighted share of rows that `predict` gets right."""
+        right, weight = np.sum(self._score_parts(X, y, sample_weight, self._hits), axis=0)
+        _check_total(weight)
+        return float(right / weight)
+
+    def _hits(self, X: Any, y: Any, sample_weight: Any, first_row: int) -> tuple[float, float]:
+        predicted = self._on_host(X, class_numbers)
+        labels = read_labels(y, len(predicted), first_row)
+        if isinstance(labels.classes[0], str) != isinstance(self._classes[0], str):
+            raise ValueError(
+                f"y holds labels such as {labels.classes[0]!r}, but the classes are {self._classes.tolist()}."
+            )
+        number_of = {label: number for number, label in enumerate(self._classes)}
+        numbers = np.array([number_of.get(label, -1) for label in labels.classes])
+        weights = _host_weights(sample_weight, len(predicted), first_row)
+        return weights @ (
+            numbers[moved(labels.codes.values, labels.codes.backend, CPU)] == predicted
+        ), weights.sum()
+
+
+class LinearRegressor(RegressorMixin, LinearModel):
+    _classifies = False
+
+    def predict(self, X: Any) -> Any:
+        """`w·x + b` for each row, in the library and on the device of X."""
+        return self._predicted(X, by_row)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The weighted R² of `predict`. For a constant y it is 1 if the fit is exact, else 0."""
+        weights, means, spreads, errors = np.array(self._score_parts(X, y, sample_weight, self._squares)).T
+        _check_total(weights.sum())
+        means = means - means[np.argmax(weights)]
+        spread = spreads.sum() + weights @ (means - weights @ means / weights.sum()) ** 2
+        return float(1 - errors.sum() / spread) if spread else float(errors.sum() == 0)
+
+    def _squares(self, X: Any, y: Any, sample_weight: Any, first_row: int) -> tuple[float, ...]:
+        predicted = self._on_host(X, by_row)
+        targets = read_numbers(y, "y", len(predicted), first_row)
+        y, weights = (
+            moved(targets.values, targets.backend, CPU),
+            _host_weights(sample_weight, len(predicted), first_row),
+        )
+        # Measured from one of its values, a constant y has a spread of exactly zero.
+        mean = y[0] + weights @ (y - y[0]) / (weights.sum() or 1.0)
+        return weights.sum(), mean, weights @ (y - mean) ** 2, weights @ (y - predicted) ** 2

@@ -1,0 +1,119 @@
+"""What each parameter may be."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from seraplot.backend.devices import DEVICE_PATTERN
+from seraplot.data.census import MAX_MAGNITUDE
+
+Arguments = ParamSpec("Arguments")
+
+
+@dataclass(frozen=True)
+class Rule:
+    allowed: str  # completes "must be ..."
+    accepts: Callable[[Any], bool]
+
+    def or_none(self) -> "Rule":
+        return Rule(f"{self.allowed}, or None", lambda value: value is None or self.accepts(value))
+
+
+def _is_number(value: Any) -> bool:
+    return (type(value) is float or isinstance(value, Real)) and not isinstance(value, bool)
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return (
+        (type(value) is int or isinstance(value, Integral)) and not isinstance(value, bool) and value >= least
+    )
+
+
+def one_of(choices: Collection[Any]) -> Rule:
+    return Rule(
+        "one of " + ", ".join(map(repr, choices)),
+        lambda value: (value is None or isinstance(value, str)) and value in choices,
+    )
+
+
+_POSITIVE = Rule(
+    f"a positive number, from {1 / MAX_MAGNITUDE:.0e} to {MAX_MAGNITUDE:.0e}",
+    lambda value: _is_number(value) and 1 / MAX_MAGNITUDE <= value <= MAX_MAGNITUDE,
+)
+_NOT_NEGATIVE = Rule(
+    f"a number from 0 to {MAX_MAGNITUDE:.0e}", lambda value: _is_number(value) and 0 <= value <= MAX_MAGNITUDE
+)
+_COUNT = Rule("a positive integer", lambda value: _is_count(value, 1))
+_FLAG = Rule("True or False", lambda value: isinstance(value, bool | np.bool_))
+
+
+def _is_class_weight(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(_is_number(weight) and 0 <= weight < math.inf for weight in value.values())
+    return isinstance(value, str) and value == "balanced"
+
+
+RULES = {
+    "alpha": _NOT_NEGATIVE,
+    "average": _FLAG,
+    "batch_size": _COUNT.or_none(),
+    "c": _POSITIVE,
+    "class_weight": Rule(
+        "'balanced', a dict from labels to weights that are not negative", _is_class_weight
+    ).or_none(),
+    "device": Rule(
+        "'auto', 'cpu', 'cuda' or 'cuda:N'",
+        lambda value: isinstance(value, str) and bool(DEVICE_PATTERN.fullmatch(value)),
+    ),
+    "early_stopping": _FLAG,
+    "epsilon": _NOT_NEGATIVE,
+    "eta0": _POSITIVE,
+    "fit_intercept": _FLAG,
+    "l1_ratio": Rule("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1),
+    "max_iter": _COUNT,
+    "n_iter_no_change": _COUNT,
+    "output_type": one_of(("array", "list")),
+    "penalty": one_of(("l2", "l1", "elasticnet", None)),
+    "precondition": _FLAG,
+    "random_state": Rule(
+        "an integer that is not negative, a numpy.random.RandomState",
+        lambda value: _is_count(value, 0) or isinstance(value, np.random.RandomState),
+    ).or_none(),
+    "shuffle": _FLAG,
+    "tol": _POSITIVE,
+    "validation_fraction": Rule(
+        "a number between 0 and 1", lambda value: _is_number(value) and 0 < value < 1
+    ),
+    "verbose": Rule("True, False or an integer", lambda value: _FLAG.accepts(value) or _is_count(value, 0)),
+    "warm_start": _FLAG,
+}
+OPTIONAL_TOL = _NOT_NEGATIVE.or_none()
+
+
+def check_parameters(estimator: Any, rules: dict[str, Rule]) -> None:
+    for name, rule in rules.items():
+        if not rule.accepts(value := getattr(estimator, name)):
+            raise ValueError(
+                f"The {name!r} parameter of {type(estimator).__name__} must be {rule.allowed}; got {value!r}."
+            )
+
+
+def refuse_upper_c(names: Iterable[str], error: type[Exception]) -> None:
+    if "C" in names:
+        raise error("There is no parameter 'C': seraplot spells it in lower case, as in LinearSVC(c=1.0).")
+
+
+def explains_upper_c(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """Keeps the signature of `init`, which scikit-learn reads the parameters from."""
+
+    @functools.wraps(init)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        refuse_upper_c(kwargs, TypeError)
+        init(*args, **kwargs)
+
+    return checked

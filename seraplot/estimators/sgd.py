@@ -1,0 +1,264 @@
+"""SGDClassifier and SGDRegressor."""
+
+import functools
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+
+from seraplot.backend.base import Array, Backend
+from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
+from seraplot.estimators.parameters import OPTIONAL_TOL, one_of
+from seraplot.estimators.sgd_fit import DEFAULT_PATIENCE, SGD
+from seraplot.inputs.targets import read_labels
+from seraplot.objectives.losses import Loss, classification_loss, regression_loss
+from seraplot.objectives.probabilities import log_probabilities, probabilities
+
+
+def _has_probabilities(model: "SGDClassifier") -> bool:
+    if model.loss not in ("log_loss", "modified_huber"):
+        raise AttributeError(
+            f"Probabilities need loss='log_loss' or 'modified_huber', not loss={model.loss!r}."
+        )
+    return True
+
+
+def _by_row(function: Any, loss: str, backend: Backend, scores: Array) -> Array:
+    return function(backend, loss, scores).T
+
+
+class SGDClassifier(LinearClassifier, SGD):
+    """A linear classifier fitted by preconditioned minibatch SGD.
+
+    It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default ends within 1% of
+    the optimum. The intercept is not penalised. More than two classes are fitted one against the rest.
+
+    Parameters
+    ----------
+    loss : {"hinge", "squared_hinge", "log_loss", "modified_huber"}
+        The last two give probabilities.
+    alpha : float
+        The weight of the penalty.
+    max_iter : int
+        The most epochs, counting those of a checkpoint.
+    tol : float or None
+        Stop when an epoch gains less than this share of the objective and the optimum is estimated
+        to be near. None runs exactly `max_iter` epochs.
+    fit_intercept : bool
+        With False, `b = 0`.
+    eta0 : float
+        A batch of m rows steps by `m · eta0 / (1 + alpha · t)` after t rows, or by what is stable.
+    penalty : {"l2", "l1", "elasticnet", None}
+        `½‖w‖²`, `‖w‖₁`, a mix of the two, or none. L1 gives exact zeros.
+    l1_ratio : float
+        The share of L1 under "elasticnet".
+    class_weight : dict or "balanced", optional
+        Multiplies each row's weight by that of its class.
+    batch_size : int, optional
+        Rows in a minibatch. By default it follows from the data and the device.
+    precondition : bool
+        With False, take plain gradient steps only, which need well-scaled columns.
+    average : bool
+        Average the iterates of each epoch.
+    shuffle : bool
+        With False, take the rows in order.
+    early_stopping : bool
+        Also stop when the score on held-out rows no longer improves by `tol`.
+    validation_fraction : float
+        The share of the rows that `early_stopping` holds out.
+    n_iter_no_change : int
+        How many epochs `early_stopping` waits for an improvement.
+    warm_start : bool
+        Start from the last fit.
+    device : {"auto", "cpu", "cuda", "cuda:N"}
+        Where to fit.
+    output_type : {"array", "list"}
+        With "list", predictions, scores and fitted arrays are plain Python lists.
+    random_state : int, RandomState or None
+        Seeds the order of the batches and the held-out rows.
+    verbose : bool
+        Show a progress bar with the objective.
+
+    Attributes
+    ----------
+    n_iter_ : int
+        Epochs run.
+    t_ : int
+        Rows seen, over all epochs or chunks.
+    history_ : list of dict
+        The `iteration`, `time` and `objective` of each epoch, and its `validation_score` if any.
+    device_ : str
+        "cpu" or "cuda:N": where the fit ran.
+    n_features_in_ : int
+        The number of columns.
+    feature_names_in_ : ndarray
+        The names of the columns, if X was a data frame.
+    """
+
+    _own_rules = {
+        "loss": one_of(("hinge", "squared_hinge", "log_loss", "modified_huber")),
+        "tol": OPTIONAL_TOL,
+    }
+
+    def __init__(
+        self,
+        loss: str = "hinge",
+        alpha: float = 1e-4,
+        max_iter: int = 1000,
+        tol: float | None = 1e-3,
+        fit_intercept: bool = True,
+        eta0: float = 1.0,
+        *,
+        penalty: str | None = "l2",
+        l1_ratio: float = 0.15,
+        class_weight: dict[Any, float] | str | None = None,
+        batch_size: int | None = None,
+        precondition: bool = True,
+        average: bool = True,
+        shuffle: bool = True,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = DEFAULT_PATIENCE,
+        warm_start: bool = False,
+        device: str = "auto",
+        output_type: str = "array",
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.loss = loss
+        self.alpha = alpha
+        self.max_iter = max_iter
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.eta0 = eta0
+        self.penalty = penalty
+        self.l1_ratio = l1_ratio
+        self.class_weight = class_weight
+        self.batch_size = batch_size
+        self.precondition = precondition
+        self.average = average
+        self.shuffle = shuffle
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.n_iter_no_change = n_iter_no_change
+        self.warm_start = warm_start
+        self.device = device
+        self.output_type = output_type
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Take one pass over a chunk of any size, going on from earlier calls or from `fit`.
+
+        The first call needs `classes`: every label that any chunk will hold.
+        """
+        if isinstance(self.class_weight, str):
+            raise ValueError(
+                f"class_weight={self.class_weight!r} cannot be used with partial_fit, which does not see "
+                "all the rows at once. Pass a dict of weights."
+            )
+        known = self._classes if self.__sklearn_is_fitted__() else None
+        if classes is None and known is None:
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        if classes is not None:
+            classes = list(classes) if isinstance(classes, set | frozenset) else classes
+            classes = read_labels(
+                classes, len(classes) if hasattr(classes, "__len__") else classes.shape[0]
+            ).classes
+            if known is not None and not np.array_equal(classes, known):
+                raise ValueError(
+                    f"classes={classes.tolist()} differs from those of the model, {known.tolist()}."
+                )
+        return self._learn_chunk(X, y, sample_weight, classes if known is None else known)
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> Any:
+        """The probability of each class, `(n, len(classes_))`, for "log_loss" and "modified_huber"."""
+        return self._predicted(X, functools.partial(_by_row, probabilities, self.loss))
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> Any:
+        """The logarithm of `predict_proba`; for "log_loss" it is finite at any score."""
+        return self._predicted(X, functools.partial(_by_row, log_probabilities, self.loss))
+
+    def _loss(self) -> Loss:
+        return classification_loss(self.loss)
+
+
+class SGDRegressor(LinearRegressor, SGD):
+    """A linear regressor fitted by preconditioned minibatch SGD.
+
+    It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default ends within 1% of
+    the optimum. The intercept is not penalised. The fitted attributes, and the parameters that are not
+    listed here, are those of `SGDClassifier`.
+
+    Parameters
+    ----------
+    loss : {"squared_error", "huber", "epsilon_insensitive"}
+        `½(y − f)²`; the same, but linear beyond `epsilon`; or `max(0, |y − f| − ε)`.
+    epsilon : float
+        The ε of the last two, in the unit of y.
+    """
+
+    _own_rules = {"loss": one_of(("squared_error", "huber", "epsilon_insensitive")), "tol": OPTIONAL_TOL}
+
+    def __init__(
+        self,
+        loss: str = "squared_error",
+        alpha: float = 1e-4,
+        max_iter: int = 1000,
+        tol: float | None = 1e-3,
+        fit_intercept: bool = True,
+        eta0: float = 0.01,
+        epsilon: float = 0.1,
+        *,
+        penalty: str | None = "l2",
+        l1_ratio: float = 0.15,
+        batch_size: int | None = None,
+        precondition: bool = True,
+        average: bool = True,
+        shuffle: bool = True,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = DEFAULT_PATIENCE,
+        warm_start: bool = False,
+        device: str = "auto",
+        output_type: str = "array",
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.loss = loss
+        self.alpha = alpha
+        self.max_iter = max_iter
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.eta0 = eta0
+        self.epsilon = epsilon
+        self.penalty = penalty
+        self.l1_ratio = l1_ratio
+        self.batch_size = batch_size
+        self.precondition = precondition
+        self.average = average
+        self.shuffle = shuffle
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.n_iter_no_change = n_iter_no_change
+        self.warm_start = warm_start
+        self.device = device
+        self.output_type = output_type
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Take one pass over a chunk of any size, going on from earlier calls or from `fit`."""
+        return self._learn_chunk(X, y, sample_weight, None)
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if self.loss == "huber" and not self.epsilon:
+            raise ValueError(
+                "epsilon must be positive with loss='huber', which is otherwise zero everywhere."
+            )
+
+    def _loss(self) -> Loss:
+        return regression_loss(self.loss, self.epsilon)

@@ -1,0 +1,163 @@
+"""Dask arrays and data frames. Dask is imported only once one of its collections has been passed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seraplot.backend.matrix import spans
+from seraplot.data.cluster import ClusterDataset
+from seraplot.data.dataset import Dataset
+from seraplot.inputs.table import Table, local_dataset, read_table
+
+
+def is_collection(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__")
+
+
+def in_memory(value: Any) -> Any:
+    """A vector that goes with an X in memory, which it may as well join there."""
+    return value.compute() if is_collection(value) else value
+
+
+@contextmanager
+def cluster_client() -> Iterator[Any]:
+    """The user's client, or else one that runs on threads of this process for the duration."""
+    import distributed
+
+    try:
+        client = distributed.get_client()
+    except ValueError:
+        client = None
+    if client is not None:
+        yield client
+        return
+    with distributed.Client(processes=False, dashboard_address=None) as client:
+        yield client
+
+
+def whole_rows(X: Any) -> Any:
+    """X with each row in one chunk."""
+    if X.ndim != 2:
+        raise ValueError(f"X must be a 2D array, but is {X.ndim}D with shape {X.shape}.")
+    return X if hasattr(X, "columns") or X.numblocks[1] == 1 else X.rechunk({1: -1})
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Futures of the non-empty chunks of X, each with its part of y and of the weights."""
+
+    client: Any
+    triples: list[tuple[Any, Any, Any]]
+    first_rows: list[int]
+
+    def each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Futures of `function(X, y, weights, *args, first_row)`."""
+        places = zip(self.triples, self.first_rows, strict=True)
+        return [
+            self.client.submit(function, *triple, *args, first_row, pure=False)
+            for triple, first_row in places
+        ]
+
+
+def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
+    import dask
+    import dask.array as da
+    from distributed import futures_of
+
+    # Computed together, so that steps which they share, such as a shuffle, give them the same rows.
+    X, y, weights = dask.persist(whole_rows(X), y, weights, traverse=False)
+
+    def chunk_futures(collection: Any) -> list[Any]:
+        return sorted(futures_of(collection), key=lambda future: future.key[1:])
+
+    blocks = chunk_futures(X)
+    shapes = client.gather(client.map(np.shape, blocks))
+    blocks = [block for block, shape in zip(blocks, shapes, strict=True) if shape[0]]
+    sizes = [shape[0] for shape in shapes if shape[0]]
+    if not sizes:
+        raise ValueError("X has no rows: found 0 sample(s) while a minimum of 1 is required.")
+    starts = np.cumsum([0, *sizes]).tolist()
+
+    def cut(vector: Any, name: str) -> list[Any]:
+        if vector is None or np.isscalar(vector):
+            return [vector] * len(sizes)
+        if hasattr(vector, "to_dask_array"):
+            vector = vector.to_dask_array(lengths=True)
+        elif not is_collection(vector):
+            vector = da.from_array(np.asarray(vector), chunks=-1, name=False)
+        if np.isnan(vector.shape[0]):
+            vector = vector.compute_chunk_sizes()
+        if vector.shape[0] != starts[-1]:
+            raise ValueError(
+                f"X and {name} have inconsistent numbers of samples: {starts[-1]} rows and {vector.shape[0]} values."
+            )
+        return chunk_futures(client.persist(vector.rechunk((tuple(sizes), *vector.shape[1:]))))
+
+    return Chunks(
+        client, list(zip(blocks, cut(y, "y"), cut(weights, "sample_weight"), strict=True)), starts[:-1]
+    )
+
+
+class ClusterTables:
+    """Tables on the workers that hold their chunks of X."""
+
+    def __init__(self, chunks: Chunks, summarise: Callable[[Table], Any], classifies: bool) -> None:
+        self._chunks, self._classifies = chunks, classifies
+        self.summaries = chunks.client.gather(chunks.each(_summarise, summarise, classifies))
+
+    def dataset(self, classes: np.ndarray | None, device: str) -> Dataset:
+        client, triples = self._chunks.client, self._chunks.triples
+        holders, threads = client.who_has([triple[0] for triple in triples]), client.nthreads()
+        by_worker = defaultdict(list)
+        for i, triple in enumerate(triples):
+            by_worker[min(holders.get(triple[0].key, ()), default=None)].append(i)
+        members = [
+            own[a:b] for worker, own in by_worker.items() for a, b in spans(len(own), threads.get(worker, 1))
+        ]
+        groups = []
+        for group in members:
+            own, first_rows = [list(triples[i]) for i in group], [self._chunks.first_rows[i] for i in group]
+            groups.append(
+                client.submit(_build, own, first_rows, self._classifies, classes, device, pure=False)
+            )
+        return ClusterDataset(
+            client, groups, [[triples[i][0] for i in group] for group in members], Counter()
+        )
+
+
+def _summarise(
+    X: Any, y: Any, weights: Any, summarise: Callable[[Table], Any], classifies: bool, first_row: int
+) -> Any:
+    return summarise(read_table(X, y, weights, classifies, first_row))
+
+
+def _build(triples: list[Any], first_rows: list[int], classifies: bool, classes: Any, device: str) -> Dataset:
+    tables = [
+        read_table(X, y, w, classifies, row) for (X, y, w), row in zip(triples, first_rows, strict=True)
+    ]
+    return local_dataset(tables, classes, device)
+
+
+def map_rows(X: Any, function: Callable[[Any], Any], empty: np.ndarray) -> Any:
+    """A lazy Dask array of `function` of each chunk of rows; `empty` is its result for no rows."""
+    import dask
+    import dask.array as da
+
+    X = whole_rows(X)
+    blocks = np.ravel(X.to_delayed()) if hasattr(X, "chunks") else X.to_delayed()
+    sizes = X.chunks[0] if hasattr(X, "chunks") else [np.nan] * len(blocks)
+    task = dask.delayed(_on_rows, pure=False)
+    shared = dask.delayed(function, traverse=False, pure=False)
+    parts = [
+        da.from_delayed(task(block, shared, empty), (size, *empty.shape[1:]), meta=empty)
+        for block, size in zip(blocks, sizes, strict=True)
+    ]
+    return da.concatenate(parts)
+
+
+def _on_rows(block: Any, function: Callable[[Any], Any], empty: np.ndarray) -> Any:
+    return function(block) if block.shape[0] else empty

@@ -1,0 +1,103 @@
+"""X, y and weights that lie together, on their way to being a partition."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+
+from seraplot.backend import devices
+from seraplot.backend.base import Backend
+from seraplot.backend.cpu import CPU
+from seraplot.backend.devices import Job
+from seraplot.backend.interchange import moved
+from seraplot.data.dataset import LocalDataset
+from seraplot.data.partition import Partition
+from seraplot.data.source import Source
+from seraplot.inputs.features import Features, read_features
+from seraplot.inputs.targets import Labels, Vector, read_labels, read_numbers, read_weights
+
+
+@dataclass(frozen=True)
+class Table:
+    features: Features
+    y: Vector | Labels
+    weights: Vector | None
+    first_row: int
+
+    def weighted_classes(self) -> np.ndarray:
+        """The classes that have a row of positive weight. A weight of zero is a dropped row."""
+        assert isinstance(self.y, Labels)
+        if self.weights is None:
+            return self.y.classes
+        backend, xp = self.weights.backend, self.weights.backend.xp
+        with backend.active():
+            if bool(xp.all(self.weights.values > 0.0)):
+                return self.y.classes
+            codes = moved(self.y.codes.values, self.y.codes.backend, backend)
+            present = xp.unique_values(xp.take(codes, backend.where_true(self.weights.values > 0.0)))
+            return self.y.classes[np.sort(backend.to_host(present))]
+
+    def total_weight(self) -> float:
+        if self.weights is None:
+            return self.features.matrix.n_rows
+        with self.weights.backend.active():
+            return float(self.weights.backend.xp.sum(self.weights.values))
+
+
+def read_table(X: Any, y: Any, sample_weight: Any, classifies: bool, first_row: int = 0) -> Table:
+    features = read_features(X)
+    n_rows = features.matrix.n_rows
+    targets = read_labels(y, n_rows, first_row) if classifies else read_numbers(y, "y", n_rows, first_row)
+    return Table(features, targets, read_weights(sample_weight, n_rows, first_row), first_row)
+
+
+def output_count(classes: np.ndarray | None) -> int:
+    return 1 if classes is None or len(classes) == 2 else len(classes)
+
+
+def local_dataset(tables: list[Table], classes: np.ndarray | None, device: str) -> LocalDataset:
+    """The tables as partitions on the device that suits them."""
+    matrices = [table.features.matrix for table in tables]
+    first, stored = matrices[0], sum(matrix.stored for matrix in matrices)
+    entry_bytes = (4 if tables[0].features.is_single else 8) + 4 * first.is_sparse
+    n_rows = sum(matrix.n_rows for matrix in matrices)
+    job = Job(n_rows, first.n_columns, output_count(classes), stored, stored * entry_bytes, first.is_sparse)
+    backend = devices.select(device, first.backend, job)
+    if backend is CPU:
+        _check_memory(job)
+    with backend.active():
+        return LocalDataset(*(_partition(table, classes, backend, job) for table in tables))
+
+
+def _partition(table: Table, classes: np.ndarray | None, backend: Backend, job: Job) -> Partition:
+    features, xp = table.features, backend.xp
+    matrix = devices.place(features.matrix, backend, job)
+    on_disk = features.on_disk and matrix is features.matrix
+    source = Source(matrix, backend, xp.float32 if features.is_single else xp.float64, on_disk=on_disk)
+    if isinstance(table.y, Labels):
+        assert classes is not None
+        # A class without weight is not among `classes`; its rows count for nothing, whatever they become.
+        places = np.minimum(np.searchsorted(classes, table.y.classes), len(classes) - 1).astype(float)
+        targets = backend.asarray(2 * places - 1 if len(classes) == 2 else places)
+        y = xp.take(targets, moved(table.y.codes.values, table.y.codes.backend, backend))
+    else:
+        y = moved(table.y.values, table.y.backend, backend)
+    weights = None if table.weights is None else moved(table.weights.values, table.weights.backend, backend)
+    return Partition(source, y, weights, job.n_outputs, table.first_row)
+
+
+@functools.cache
+def _host_bytes() -> int:
+    return int(psutil.virtual_memory().total)
+
+
+def _check_memory(job: Job) -> None:
+    if job.state_bytes > _host_bytes():
+        model_bytes = job.n_outputs * job.n_columns * 8
+        raise ValueError(
+            f"The fit is too large for memory: {job.n_outputs:,} × {job.n_columns:,} coefficients take "
+            f"{model_bytes / 2**30:,.1f} GiB, and training them on {job.n_rows:,} rows about "
+            f"{job.state_bytes / 2**30:,.1f} GiB, but this machine has {_host_bytes() / 2**30:,.1f} GiB."
+        )

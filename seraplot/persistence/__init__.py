@@ -1,0 +1,1 @@
+"""Records of arrays and JSON, in files that are written atomically and read without running code."""

@@ -1,0 +1,1 @@
+"""Derivatives of a smooth or smoothed objective over all rows, and the Newton step that they give."""

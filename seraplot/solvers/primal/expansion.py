@@ -1,0 +1,217 @@
+"""The objective to second order around one model."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seraplot.backend.base import Array
+from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import Dataset, summed
+from seraplot.data.partition import Partition
+from seraplot.data.source import joined
+from seraplot.objectives.losses import Loss, Piecewise
+from seraplot.objectives.penalty import soft_threshold
+from seraplot.solvers.primal import curvature as curvatures
+from seraplot.solvers.primal.curvature import Curvature
+from seraplot.solvers.primal.lasso import lasso_step
+from seraplot.solvers.primal.metric import Metric
+from seraplot.solvers.problem import Model, Problem
+from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
+
+_CG_REDUCTION = 0.01
+_CG_LIMIT = 200
+_LINE_TRIALS = 40
+# With this many curved rows for each column the objective is close to its quadratic model.
+_TRUSTED_ROWS = 8
+
+
+@dataclass(frozen=True)
+class RowTerms:
+    """Row state (K, n): the scores, and each row's weighted pull and curvature."""
+
+    scores: Array
+    pulls: Array
+    curvatures: Array
+
+
+class Expansion:
+    """The gradient and the Hessian of `problem` at `model`, with `smooth` in place of its loss.
+
+    `scores` is the row state that `evaluate` returned. Full Hessians are built for `active` outputs.
+    """
+
+    def __init__(
+        self, data: Dataset, problem: Problem, smooth: Loss, model: Model, scores: Any, active: np.ndarray
+    ) -> None:
+        self.data, self.problem, self.smooth, self.model, self.active = data, problem, smooth, model, active
+        self.rows, sums = data.update(_differentiate, problem.loss, smooth, state=scores)
+        pull_w, small = summed(sums)
+        # The gradient of the loss alone.
+        self.loss_gw, self.gb = -problem.cost * pull_w, -problem.cost * small[0, :]
+        _, rounding, mass, mass_of_squares, self._curved = data.backend.to_host(small)
+        # The duality gap that smoothing leaves even where the smoothed gradient vanishes.
+        self.rounding = problem.cost * rounding
+        self.is_trusted = mass * mass > _TRUSTED_ROWS * (data.n_columns + 1) * mass_of_squares
+
+    @functools.cached_property
+    def metric(self) -> Metric:
+        data, problem, backend = self.data, self.problem, self.data.backend
+        quota = curvatures.sample_size(data)
+        share = quota / data.n_rows if self._is_sampled else 1.0
+        args = (self.active.tolist(), share, curvatures.fits_full(data), problem.fit_intercept, problem.cost)
+        curvature = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
+        damping = curvatures.sampling_damping(data.n_columns, quota) * (self._curved > quota)
+        l2, damping = problem.penalty.l2, backend.asarray(damping[:, None])
+        return Metric(backend, curvature, l2, problem.fit_intercept, damping, self.active.tolist())
+
+    @functools.cached_property
+    def gradient(self) -> Array:
+        """The centred gradient in w of the loss and the L2 penalty."""
+        return self.metric.centre(self.loss_gw + self.problem.penalty.l2 * self.model.w, self.gb)
+
+    def gap_bound(self) -> np.ndarray:
+        """The most that the smoothed objective can still fall, from the L2 penalty's strong convexity."""
+        backend, penalty, w = self.data.backend, self.problem.penalty, self.model.w
+        if not penalty.l2:
+            return np.full(len(self.active), np.inf)
+        slope = self.gradient
+        if penalty.l1:
+            shrunk = soft_threshold(backend, slope, penalty.l1)
+            slope = backend.xp.where(w == 0.0, shrunk, slope + backend.xp.copysign(0.0 * w + penalty.l1, w))
+        return backend.to_host(0.5 * (backend.dots(slope, slope) / penalty.l2 + self._intercept_decrement))
+
+    def decrement(self, exact: bool) -> np.ndarray:
+        """What a Newton step would gain: in the metric alone, or with the Hessian of all rows if `exact`."""
+        slope = self._newton[1] if exact else self._estimated[1]
+        return -0.5 * self.data.backend.to_host(slope)
+
+    def newton_step(self) -> Model:
+        """The model after a Newton step over all rows, with a line search."""
+        data, backend, xp = self.data, self.data.backend, self.data.backend.xp
+        (direction, first_slope), model, problem = self._newton, self.model, self.problem
+        l2, l1 = problem.penalty.l2, problem.penalty.l1
+        line, _ = data.update(_along, direction, state=self.rows)
+        along, length = backend.dots(model.w, direction.w), backend.dots(direction.w, direction.w)
+
+        def derivatives(step: Array) -> tuple[Array, Array]:
+            pull, curvature = data.sum(_line_sums, self.smooth, step, state=line)
+            slope = l2 * (along + step * length) - problem.cost * pull
+            if l1:  # the slope from the left; beyond a step of 1 the zeros would be lost
+                before = model.w + ((1 - 1e-9) * step)[:, None] * direction.w
+                slope = slope + l1 * backend.dots(xp.copysign(0.0 * before + 1.0, before), direction.w)
+                slope = xp.where((step >= 1.0) & (slope < 0.0), 0.0, slope)
+            return slope, l2 * length + problem.cost * curvature
+
+        first_slope = first_slope * backend.asarray(self.active.astype(float))
+        step = line_search(backend, derivatives, first_slope, _LINE_TRIALS, _all(xp))
+        return Model(model.w + step[:, None] * direction.w, model.b + step * direction.b)
+
+    @property
+    def _is_sampled(self) -> bool:
+        return bool((self._curved[self.active] > curvatures.sample_size(self.data)).any())
+
+    @functools.cached_property
+    def _intercept_decrement(self) -> Array:
+        return self.gb * self.gb * self.metric.intercept_gain
+
+    @functools.cached_property
+    def _estimated(self) -> tuple[Model, Array]:
+        """The Newton direction as far as the metric knows it, and the objective's slope along it."""
+        metric, w, l1 = self.metric, self.model.w, self.problem.penalty.l1
+        if not l1:
+            return self._completed(-metric.solve(self.gradient))
+        if not metric.curvature.is_full:
+            gain = 1.0 / metric.diagonal
+            return self._completed(soft_threshold(self.data.backend, w - gain * self.gradient, l1 * gain) - w)
+        return self._lasso(metric.product, 1e-6, max(100, min(2000, 2**26 // w.shape[1] ** 2)))
+
+    @functools.cached_property
+    def _newton(self) -> tuple[Model, Array]:
+        backend, metric = self.data.backend, self.metric
+        if metric.curvature.is_full and (self.problem.penalty.l1 or not self._is_sampled):
+            return self._estimated
+        if self.problem.penalty.l1:
+            return self._lasso(self._hessian_product, _CG_REDUCTION, _CG_LIMIT)
+        right = self.gradient * backend.asarray(-self.active.astype(float))[:, None]
+        args = (self._hessian_product, metric.solve, right, _CG_REDUCTION, _CG_LIMIT, _all(backend.xp))
+        return self._completed(conjugate_gradients(backend, *args))
+
+    def _lasso(self, product: Any, reduction: float, limit: int) -> tuple[Model, Array]:
+        w, l1 = self.model.w, self.problem.penalty.l1
+        target = lasso_step(
+            self.data.backend, product, self.metric.diagonal, self.gradient, w, l1, reduction, limit
+        )
+        return self._completed(target - w)
+
+    def _completed(self, dw: Array) -> tuple[Model, Array]:
+        backend, xp, w, l1 = self.data.backend, self.data.backend.xp, self.model.w, self.problem.penalty.l1
+        slope = backend.dots(self.gradient, dw) - self._intercept_decrement
+        if l1:
+            slope = slope + l1 * xp.sum(xp.abs(w + dw) - xp.abs(w), axis=1)
+        return Model(dw, self.metric.intercept_step(dw, -self.gb)), slope
+
+    def _hessian_product(self, dw: Array) -> Array:
+        centred = Model(dw, -self.data.backend.dots(dw, self.metric.mean))
+        image, image_b = self.data.sum(_hessian_product, centred, state=self.rows)
+        return self.problem.cost * self.metric.centre(image, image_b) + (self.problem.penalty.l2 + TINY) * dw
+
+
+def _all(xp: Any) -> Any:
+    """Here each trial is a pass over the rows, which is worth waiting for the device to avoid."""
+    return lambda flags: bool(xp.all(flags))
+
+
+def _differentiate(
+    partition: Partition, scores: Array, loss: Loss, smooth: Loss
+) -> tuple[RowTerms, tuple[Array, Array]]:
+    backend, xp = partition.backend, partition.backend.xp
+
+    def differentiate(X: Matrix, rows: slice) -> tuple[Array, Array, tuple[Array, Array]]:
+        f, t = scores[:, rows], partition.targets(rows)
+        pull, curvature = (
+            smooth.pull(backend, f, t),
+            partition.weighted(smooth.curvature(backend, f, t), rows),
+        )
+        mass = xp.sum(curvature, axis=1)
+        rounding = 0.0 * mass
+        if isinstance(loss, Piecewise) and loss.has_kinks:
+            rounding = xp.sum(partition.weighted(loss.row_gap(backend, f, t, pull), rows), axis=1)
+        pull = partition.weighted(pull, rows)
+        curved = backend.floats(xp.count_nonzero(curvature > 0.0, axis=1))
+        small = xp.stack([xp.sum(pull, axis=1), rounding, mass, backend.dots(curvature, curvature), curved])
+        return pull, curvature, (X.combine(pull), small)
+
+    pulls, bends, sums = zip(*partition.source.over_chunks(differentiate), strict=True)
+    return RowTerms(scores, joined(backend, list(pulls)), joined(backend, list(bends))), summed(sums)
+
+
+def _curvature(partition: Partition, terms: RowTerms, *settings: Any) -> Curvature:
+    return curvatures.measure(partition, terms.curvatures, *settings)
+
+
+def _hessian_product(partition: Partition, terms: RowTerms, direction: Model) -> tuple[Array, Array]:
+    def product(X: Matrix, rows: slice) -> tuple[Array, Array]:
+        values = terms.curvatures[:, rows] * direction.scores(X)
+        return X.combine(values), partition.backend.xp.sum(values, axis=1)
+
+    return summed(partition.source.over_chunks(product))
+
+
+def _along(partition: Partition, terms: RowTerms, direction: Model) -> tuple[tuple[Array, Array], None]:
+    return (terms.scores, partition.source.scores(direction.w) + direction.b[:, None]), None
+
+
+def _line_sums(
+    partition: Partition, line: tuple[Array, Array], smooth: Loss, step: Array
+) -> tuple[Array, Array]:
+    backend = partition.backend
+
+    def sums(rows: slice) -> tuple[Array, Array]:
+        change, t = line[1][:, rows], partition.targets(rows)
+        f, weighted = line[0][:, rows] + step[:, None] * change, partition.weighted(change, rows)
+        pull, curvature = smooth.pull(backend, f, t), smooth.curvature(backend, f, t)
+        return backend.dots(pull, weighted), backend.dots(curvature * change, weighted)
+
+    return summed(backend.map(sums, partition.stretches()))

@@ -1,0 +1,109 @@
+"""The problem that every solver minimises, and the passes that evaluate it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seraplot.backend.base import Array
+from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import Dataset, summed
+from seraplot.data.partition import Partition
+from seraplot.data.source import joined
+from seraplot.objectives.losses import Loss
+from seraplot.objectives.penalty import Penalty
+
+
+@dataclass(frozen=True)
+class Problem:
+    """For each output, minimise `cost · Σ sᵢ L(tᵢ, w·xᵢ + b) + penalty(w)`, with b = 0 if there is no intercept.
+
+    Objectives are compared relative to their size, or to `floor` (K,) if that is larger.
+    """
+
+    loss: Loss
+    penalty: Penalty
+    cost: float
+    fit_intercept: bool
+    floor: np.ndarray
+
+
+@dataclass(frozen=True)
+class Model:
+    w: Array  # (K, p)
+    b: Array  # (K,)
+
+    def scores(self, X: Matrix) -> Array:
+        return X.scores(self.w) + self.b[:, None]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The model that ignores X."""
+
+    weight: float  # of all rows
+    mean: np.ndarray  # of each output's targets
+    intercept: np.ndarray
+    loss: np.ndarray  # Σ sᵢ L at that intercept
+
+    def model(self, data: Dataset) -> Model:
+        backend, shape = data.backend, (data.n_outputs, data.n_columns)
+        # A sparse product wants the outputs of one column side by side in memory.
+        w = backend.zeros(shape[::-1]).T if data.is_sparse else backend.zeros(shape)
+        return Model(w, backend.asarray(self.intercept))
+
+
+def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
+    backend = data.backend
+    weight, sums = data.sum(_target_sums)
+    mean = backend.to_host(sums) / weight
+    intercept = loss.constant(mean) if fit_intercept else np.zeros_like(mean)
+    if loss.classifies:  # there are only two targets, so no pass is needed
+        shares = np.stack([1 + mean, 1 - mean]) * (weight / 2)
+        values = loss.value(backend, backend.asarray(intercept), backend.asarray([[1.0], [-1.0]]))
+        return Baseline(weight, mean, intercept, (shares * backend.to_host(values)).sum(axis=0))
+    losses = data.sum(_constant_loss, loss, backend.asarray(intercept))
+    return Baseline(weight, mean, intercept, backend.to_host(losses))
+
+
+def evaluate(data: Dataset, problem: Problem, model: Model) -> tuple[Any, np.ndarray]:
+    """One pass: the model's scores as row state, and its objective for each output."""
+    scores, losses = data.update(_score, problem.loss, model)
+    objective = problem.cost * summed(losses) + problem.penalty.value(data.backend, model.w)
+    return scores, data.backend.to_host(objective)
+
+
+def choose(data: Dataset, where: np.ndarray, first: Model, second: Model) -> Model:
+    """The outputs of `first` at the true entries of `where`, and of `second` elsewhere."""
+    if where.all() or not where.any():
+        return first if where[0] else second
+    xp, mask = data.backend.xp, data.backend.asarray(where)
+    return Model(xp.where(mask[:, None], first.w, second.w), xp.where(mask, first.b, second.b))
+
+
+def loss_sums(partition: Partition, loss: Loss, scores: Array, rows: slice = slice(None)) -> Array:
+    """`Σ sᵢ L` over some rows, for each output."""
+    values = loss.value(partition.backend, scores, partition.targets(rows))
+    return partition.backend.xp.sum(partition.weighted(values, rows), axis=1)
+
+
+def _score(partition: Partition, loss: Loss, model: Model) -> tuple[Array, Array]:
+    def score(X: Matrix, rows: slice) -> tuple[Array, Array]:
+        scores = model.scores(X)
+        return scores, loss_sums(partition, loss, scores, rows)
+
+    scores, losses = zip(*partition.source.over_chunks(score), strict=True)
+    return joined(partition.backend, list(scores)), summed(losses)
+
+
+def _target_sums(partition: Partition) -> tuple[float, Array]:
+    xp = partition.backend.xp
+    weight = partition.n_rows if partition.weights is None else float(xp.sum(partition.weights))
+    pieces = [
+        xp.sum(partition.weighted(partition.targets(rows), rows), axis=1) for rows in partition.stretches()
+    ]
+    return weight, summed(pieces)
+
+
+def _constant_loss(partition: Partition, loss: Loss, intercept: Array) -> Array:
+    return summed([loss_sums(partition, loss, intercept[:, None], rows) for rows in partition.stretches()])

@@ -1,0 +1,1 @@
+"""Support vector machines, solved to a proven duality gap."""

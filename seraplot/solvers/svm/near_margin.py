@@ -1,0 +1,160 @@
+"""Blocks of the rows near the margin, with a pass over all rows between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from seraplot.backend.base import Array
+from seraplot.backend.matrix import stacked
+from seraplot.data.dataset import Dataset, summed
+from seraplot.solvers.problem import Model, choose
+from seraplot.solvers.svm import row_passes
+from seraplot.solvers.svm.block import Block, Point
+from seraplot.solvers.svm.row_passes import Gathered
+from seraplot.solvers.svm.task import Progress, Task
+from seraplot.solvers.svm.updates import Start, block_solvers
+
+# The most entries of X that are gathered in one place, keyed by Backend.accelerated.
+_GATHERED_ENTRIES = {False: 2**23, True: 2**28}
+_LADDER = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
+_PATIENCE = 30
+W0, W1, AGAIN = 1.0, 0.2, 1.0
+
+
+@dataclass
+class _Dual:
+    """One output's sums over the rows that are not in its block."""
+
+    v: Array  # Xᵀβ
+    s: float  # Σβ
+    linear: float
+
+    def add(self, block: Block, beta: Array, sign: float) -> None:
+        s, linear = block.backend.read(block.backend.xp.sum(beta), block.linear_terms(beta, block.t)).tolist()
+        self.v, self.s, self.linear = (
+            self.v + sign * block.X.combine(beta),
+            self.s + sign * s,
+            self.linear + sign * linear,
+        )
+
+
+def gatherable_share(data: Dataset) -> float:
+    """The share of the rows that may be copied to one place."""
+    backend = data.backend
+    entries = max(_GATHERED_ENTRIES[backend.accelerated], data.stored // 8 if data.is_resident else 0)
+    return min(1.0, min(entries, backend.free_bytes() / 64) / max(1, data.stored))
+
+
+def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) -> Iterator[Progress]:
+    """The progress after each block, of `size` rows at first. `centre` is the model that ranks the rows."""
+    backend, problem, most = data.backend, task.problem, gatherable_share(data)
+    state, sums = data.update(row_passes.open_rows, task.loss, problem.cost, centre)
+    v, small = summed(sums)
+    s, linear, loss = backend.to_host(small)
+    duals = [_Dual(v[k, :], float(s[k]), float(linear[k])) for k in range(data.n_outputs)]
+    primal, flat = (
+        loss + backend.to_host(problem.penalty.value(backend, centre.w)),
+        problem.cost * task.constant.loss,
+    )
+    best, primal = choose(data, primal < flat, centre, task.constant.model(data)), np.fmin(primal, flat)
+    dual = np.zeros(data.n_outputs)  # β = 0 is feasible
+    gaps, shares = np.full(data.n_outputs, np.inf), np.full(data.n_outputs, size / data.n_rows)
+    record, waited = np.inf, 0
+
+    for iteration in range(task.max_iter):
+        ws, bs = [centre.w[k, :] for k in range(data.n_outputs)], [centre.b[k] for k in range(data.n_outputs)]
+        negligible = (0.1 * task.tol * np.maximum(primal, problem.floor) / data.n_rows).tolist()
+        solved: list[dict[int, tuple[Array, Array]]] = [{} for _ in data.sizes]
+        is_cramped, has_overflowed = np.zeros(data.n_outputs, bool), False
+        for outputs in _groups(np.flatnonzero(gaps > task.tol).tolist(), shares, most, backend.threads()):
+            args = (task.loss, problem.cost, outputs, shares.tolist(), most, negligible)
+            gathered, overflows = zip(*data.map(row_passes.gather, *args, state=state), strict=True)
+            has_overflowed |= any(overflows)
+            blocks, starts = [], []
+            for k in outputs:
+                block, beta, band = _open_block(
+                    task, k, [own[k] for own in gathered if own], duals[k], primal[k]
+                )
+                blocks.append(block)
+                starts.append(Start(Point(ws[k], bs[k], beta), band * (W1 if iteration else W0), task.seed))
+                is_cramped[k] = block.s != duals[k].s
+            solvers = block_solvers(blocks, starts)
+            backend.map(lambda solver: solver.advance(0.0, 0.5 * task.tol), solvers)
+            points = [point for solver in solvers for point in solver.proven()]
+            for k, block, point in zip(outputs, blocks, points, strict=True):
+                ws[k], bs[k] = point.w, point.b
+                duals[k].add(block, point.beta, 1.0)
+                dual[k] = dual[k] if is_cramped[k] else max(dual[k], point.primal - point.gap)
+                _hand_back(k, point.beta, gathered, solved)
+            del gathered, blocks, block, solvers
+
+        trial = Model(backend.xp.stack(ws), backend.xp.stack(bs))
+        state, losses = data.update(row_passes.try_model, task.loss, trial, state=state, each=solved)
+        value = backend.to_host(problem.cost * summed(losses) + problem.penalty.value(backend, trial.w))
+        best, primal = choose(data, value < primal, trial, best), np.fmin(value, primal)
+        previous, gaps = gaps, task.relative(primal, dual)
+        yield Progress(best, primal, gaps)
+        record, waited = (gaps.max(), 0) if gaps.max() < 0.9 * record else (record, waited + 1)
+        if not gaps.max() > task.tol or waited >= _PATIENCE:
+            return
+
+        # A block's model is only right near the centre, so the next centre is the best point between them.
+        # If blocks cannot hold all the rows that are wrong there, they follow their own model instead.
+        step = np.ones(data.n_outputs)
+        if not has_overflowed and ((value > primal) & (gaps > task.tol)).any():
+            step = _best_step(data, task, state, centre, trial)
+        moved = backend.asarray(step)
+        state, _ = data.update(row_passes.move, moved, state=state)
+        centre = Model(
+            centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b)
+        )
+        shares = np.minimum(
+            most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, AGAIN)
+        )
+
+
+def _groups(outputs: list[int], shares: np.ndarray, most: float, threads: int) -> list[list[int]]:
+    """The outputs in groups whose blocks fit in memory together."""
+    size = max(threads, int(2 * most / shares[outputs].max()))
+    return [outputs[start : start + size] for start in range(0, len(outputs), size)]
+
+
+def _open_block(
+    task: Task, output: int, pieces: list[Gathered], others: _Dual, primal: float
+) -> tuple[Block, Array, float]:
+    """The block of the gathered rows, their β, and how far they reach from a kink. Takes them out of `others`."""
+    X = stacked([piece.X for piece in pieces])
+    backend, xp = X.backend, X.backend.xp
+    t, cost, beta, bands = (
+        xp.concat([getattr(piece, name) for piece in pieces]) for name in ("t", "cost", "beta", "band")
+    )
+    block = task.block(output, X, t, cost)
+    others.add(block, beta, -1.0)
+    lowest, highest, band = backend.read(xp.sum(block.lo), xp.sum(block.hi), xp.max(bands)).tolist()
+    s, v = others.s, others.v
+    if block.has_intercept and not lowest < -s < highest:
+        # The block cannot cancel the other rows' sum. It does what it can, and the next one goes on.
+        margin = 0.1 * (highest - lowest)
+        s = -min(max(-s, lowest + margin), highest - margin)
+        v = v + (s - others.s) * block.mean
+    block = replace(block, v=v, s=s, linear=others.linear, floor=max(block.floor, 0.5 * float(primal)))
+    return block, beta, max(band, 1e-3 * task.residual_size(output))
+
+
+def _hand_back(output: int, beta: Array, gathered: Any, solved: list[dict[int, tuple[Array, Array]]]) -> None:
+    """Cut a block's β into the pieces that its partitions gave."""
+    offset = 0
+    for own, target in zip(gathered, solved, strict=True):
+        if own:
+            rows = own[output].rows
+            target[output] = rows, beta[offset : offset + rows.shape[0]]
+            offset += rows.shape[0]
+
+
+def _best_step(data: Dataset, task: Task, state: Any, centre: Model, trial: Model) -> np.ndarray:
+    backend, problem = data.backend, task.problem
+    losses = problem.cost * data.sum(row_passes.losses_between, task.loss, _LADDER, state=state)
+    penalties = [problem.penalty.value(backend, centre.w + step * (trial.w - centre.w)) for step in _LADDER]
+    return np.take(_LADDER, np.argmin(backend.to_host(losses + backend.xp.stack(penalties)), axis=0))

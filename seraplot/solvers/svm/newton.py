@@ -1,0 +1,98 @@
+"""Block update: the clipped update inside a proximal loop, with Newton steps on the free rows.
+
+Each round maximises the dual less `‖β − β₀‖² / 2σ`. Its primal is smooth and piecewise quadratic in
+(w, b), and only rows strictly inside their box enter its Hessian (the semismooth Newton augmented
+Lagrangian method). A step is two products with X and a system as large as the free rows or the columns.
+"""
+
+from collections.abc import Iterator
+
+from seraplot.backend.base import Array
+from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
+from seraplot.solvers.svm.block import Block, Point
+
+_ROUND_STEPS = 30
+_DIRECT_SIZE = {False: 1000, True: 300}  # keyed by sparsity; larger systems go to conjugate gradients
+_CG_LIMIT = {False: 300, True: 40}  # keyed by Backend.accelerated, which runs every loop to its end
+_LINE_TRIALS = {False: 25, True: 5}
+
+
+def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
+    """The point after each Newton step. At first, rows within about `width` of a kink are free."""
+    backend, xp, X = block.backend, block.backend.xp, block.X
+    w, b, anchor = start.w, start.b, start.beta
+    box, residuals = block.hi - block.lo, block.residuals(w, b)
+    # Scaled by the box, a row with weight 2 acts as two rows.
+    sharpness, steps = 1.0 / width, 0
+    while sharpness * width < 1e16:
+        sigma = sharpness * box
+        values = anchor + sigma * residuals
+        beta = block.clipped(values, sigma)
+        gw, gb = w - block.v - X.combine(beta), -(block.s + xp.sum(beta)) * block.has_intercept
+        centred, loss, moved = gw - gb * block.mean, block.loss(residuals), beta - anchor
+        box_gap = loss - block.linear_terms(beta, residuals)
+        sums = (
+            block.primal(w, b, loss),
+            box_gap,
+            0.5 * (centred @ centred),
+            xp.abs(gb),
+            (moved / sigma) @ moved,
+        )
+        primal, box_gap, missing, imbalance, movement = backend.read(*sums).tolist()
+        yield Point(w, b, beta, primal, box_gap + missing + imbalance / sharpness)
+
+        free = (beta > block.lo) & (beta < block.hi)
+        weights = sigma * backend.floats(free & (beta != 0.0) if block.edge else free)
+        dw, db = _direction(block, weights, gw, gb, sharpness)
+        change = X.scores(dw) + db
+        slope = gw @ dw + gb * db
+        offset, length, push = (w - block.v) @ dw - block.s * db, dw @ dw, sigma * change
+
+        def derivatives(step: Array) -> tuple[Array, Array]:
+            trial = block.clipped(values - step * push, sigma)  # noqa: B023
+            inside = (trial > block.lo) & (trial < block.hi) & (trial != 0.0)
+            bend = (push * backend.floats(inside)) @ change  # noqa: B023
+            return offset + step * length - trial @ change, length + bend  # noqa: B023
+
+        step = line_search(backend, derivatives, slope, _LINE_TRIALS[backend.accelerated], backend.is_done)
+        w, b, residuals = w + step * dw, b + step * db, residuals - step * change
+        steps += 1
+        if -float(slope) <= ETA * movement or steps >= _ROUND_STEPS:
+            anchor = block.clipped(values - step * push, sigma)
+            sharpness *= G1 if steps <= 3 else G2 if steps <= 8 else 1.0
+            steps = 0
+
+
+ETA, G1, G2 = 0.3, 3.0, 1.5
+
+
+def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: float) -> tuple[Array, Array]:
+    """Solve with `I + Fᵀ diag(weights) F` on the free rows F; centring them eliminates the intercept."""
+    backend, xp, F = block.backend, block.backend.xp, block.X
+    if not backend.accelerated:
+        rows = backend.where_true(weights > 0.0)
+        if not rows.shape[0]:
+            return gb * block.mean - gw, -gb / (sharpness * xp.max(block.hi - block.lo)) - (
+                gb * block.mean - gw
+            ) @ block.mean
+        F, weights = F.take(rows).astype(xp.float64), xp.take(weights, rows)
+    m, p = F.n_rows, F.n_columns
+    mass = xp.sum(weights) + TINY
+    mean = F.combine(weights) / mass if block.has_intercept else block.mean
+    right = gb * mean - gw
+    if backend.accelerated or min(m, p) > _DIRECT_SIZE[F.is_sparse]:
+        second = F.combine_squares(weights)
+        gain = 1.0 / (1.0 + xp.maximum(second - mass * mean * mean, 1e-12 * second))
+
+        def product(dw: Array) -> Array:
+            return dw + F.combine(weights * (F.scores(dw) - mean @ dw))
+
+        limit = _CG_LIMIT[backend.accelerated]
+        dw = conjugate_gradients(backend, product, lambda g: gain * g, right, 0.02, limit, backend.is_done)
+    elif p <= m:
+        dw = backend.solver((F.scatter(weights, mean) + backend.eye(p))[None, ...])(right[None, :])[0, :]
+    else:  # the Woodbury identity
+        system = F.row_gram(mean) + backend.eye(m) / weights
+        z = backend.solver(system[None, ...])((F.scores(right) - mean @ right)[None, :])[0, :]
+        dw = right - (F.combine(z) - mean * xp.sum(z))
+    return dw, -gb / mass - mean @ dw

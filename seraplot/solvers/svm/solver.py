@@ -1,0 +1,77 @@
+"""Minimise `‖w‖² / 2 + c Σ sᵢ L(tᵢ, w·xᵢ + b)` for each output; the intercept is not penalised.
+
+The hinge and the ε-insensitive loss share one dual,
+
+    maximise  t·β − ε ‖β‖₁ − ‖Xᵀβ‖² / 2   over  lo ≤ β ≤ hi,  Σβ = 0,
+
+which is raised a block of coordinates at a time. On tall data a sample of the rows locates the margin,
+and a block is the rows near it. Otherwise one block holds every row. The run stops when
+`(primal − dual) / primal ≤ tol` for a feasible β, which proves that the primal is within `tol`.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from seraplot.data.dataset import Dataset
+from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.penalty import Penalty
+from seraplot.solvers.problem import Model, Problem, baseline
+from seraplot.solvers.searches import TINY
+from seraplot.solvers.svm.all_rows import all_rows_iterations
+from seraplot.solvers.svm.near_margin import gatherable_share, near_margin_iterations
+from seraplot.solvers.svm.sample import sample
+from seraplot.solvers.svm.squared import squared_iterations
+from seraplot.solvers.svm.task import Progress, Task, Warm
+
+# Objectives below this share of the constant model's count as that share. Keyed by single precision.
+FLOOR = {True: 1e-3, False: 1e-8}
+# Scores and coefficients in float32 are uncertain by this share of the constant model's objective.
+_SINGLE_NOISE = 3e-8
+BAND, LEAST, SUB, CTOL, WHOLE = 4.0, 500, 8, 1e-2, 3
+
+
+def solve(
+    data: Dataset,
+    loss: Piecewise,
+    c: float,
+    fit_intercept: bool,
+    *,
+    single: bool,
+    tol: float,
+    max_iter: int,
+    seed: int,
+    warm: Warm | None = None,
+) -> Iterator[Progress]:
+    """The progress after each iteration; the last one's gap is proven. `single` is the precision of X."""
+    constant = baseline(data, loss, fit_intercept)
+    if not constant.loss.any():  # the constant model is exact
+        yield Progress(constant.model(data), constant.loss, constant.loss)
+        return
+    problem = Problem(loss, Penalty(1.0), c, fit_intercept, FLOOR[single] * c * constant.loss + TINY)
+    # At the floor, float32's noise is 30% of the default tol, so the solver leaves it that room.
+    task = Task(problem, loss, constant, max(0.7 * tol, _SINGLE_NOISE) if single else tol, max_iter, seed)
+    noise = _SINGLE_NOISE * c * constant.loss * single
+    for progress in (_iterations if loss.is_sharp else squared_iterations)(data, task, warm):
+        gap = np.maximum(progress.gap, 0) + noise / np.maximum(progress.objective, problem.floor)
+        yield replace(progress, gap=gap)
+
+
+def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
+    # A sample misplaces the margin by about sqrt(p / n), so that share of the rows is in doubt.
+    least = 20_000 if data.backend.accelerated else LEAST
+    size = int(max(BAND * math.sqrt(data.n_rows * (data.n_columns + 1)), least))
+    if data.is_resident and len(data.sizes) == 1 and WHOLE * size > data.n_rows:
+        return all_rows_iterations(data, task, warm)
+    return near_margin_iterations(data, task, warm.model if warm else _first_guess(data, task), size)
+
+
+def _first_guess(data: Dataset, task: Task) -> Model:
+    """The solution for a sample of the rows, or the constant model if the draw was empty."""
+    model, size = task.constant.model(data), int(data.n_rows * min(1 / SUB, gatherable_share(data)))
+    if (few := sample(data, task.constant, task.loss.classifies, size)) is not None:
+        for progress in _iterations(few, replace(task, tol=CTOL, max_iter=20), None):
+            model = progress.model
+    return model
