@@ -71,6 +71,18 @@ class Backend:
     def clip(self, array: Array, low: Any, high: Any) -> Array:
         return self.xp.minimum(self.xp.maximum(array, low), high)
 
+    def fraction(self, part: Array, whole: Array) -> Array:
+        """`part / whole` of two scalars, kept between 0 and 1."""
+        return self.clip(part / whole, 0.0, 1.0)
+
+    def select(self, values: Array, rows: slice | Array) -> Array:
+        """Row values at a slice of the rows, or at numbered rows."""
+        return values[..., rows] if isinstance(rows, slice) else self.xp.take(values, rows, axis=-1)
+
+    def row_major(self, matrix: Array) -> Array:
+        """The matrix with each row in one piece of memory."""
+        return self.xp.reshape(self.xp.reshape(matrix, (-1,)), matrix.shape)
+
     def take_rows(self, matrix: Array, rows: Array) -> Array:
         return self.xp.take(matrix, rows, axis=0)
 

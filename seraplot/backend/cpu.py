@@ -69,6 +69,9 @@ class NumpyBackend(Backend):
         raised = np.maximum(array, low)
         return np.minimum(raised, high, out=raised)
 
+    def fraction(self, part: Array, whole: Array) -> Array:
+        return min(max(part / whole, 0.0), 1.0)
+
     def take_rows(self, matrix: Array, rows: Array) -> Array:
         if matrix.flags.c_contiguous:
             return matrix.take(rows, axis=0)

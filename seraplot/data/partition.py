@@ -46,20 +46,16 @@ class Partition:
         count = 1 if self.backend.accelerated else -(-self.n_rows * self.n_outputs // _STRETCH_VALUES)
         return [slice(start, stop) for start, stop in spans(self.n_rows, count)]
 
-    def select(self, values: Array, rows: slice | Array) -> Array:
-        """Row values at a slice of the rows, or at numbered rows."""
-        return values[..., rows] if isinstance(rows, slice) else self.backend.xp.take(values, rows, axis=-1)
-
     def targets(self, rows: slice | Array = slice(None), output: int | None = None) -> Array:
         """Targets (K, m), which are ±1 for one class against the rest; (1, m) for one `output`."""
-        y = self.select(self.y, rows)[None, :]
+        y = self.backend.select(self.y, rows)[None, :]
         if self.n_outputs == 1:
             return y
         return 2.0 * self.backend.floats(y == (self._classes if output is None else float(output))) - 1.0
 
     def weighted(self, values: Array, rows: slice | Array = slice(None)) -> Array:
         """`values` of the given rows, each times its row's weight."""
-        return values if self.weights is None else values * self.select(self.weights, rows)
+        return values if self.weights is None else values * self.backend.select(self.weights, rows)
 
     @functools.cached_property
     def lottery(self) -> Array:

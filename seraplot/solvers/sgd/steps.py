@@ -111,7 +111,7 @@ class _MetricSteps:
         share = 1.0 / (max(X.n_rows, sweep.options.batch_size / 2) * sweep.mean_weight)
         pull = partition.weighted(sweep.loss.pull(backend, f, t), rows)
         if self.anchor is not None:
-            pull = pull - partition.select(self.anchor_pulls, rows)
+            pull = pull - backend.select(self.anchor_pulls, rows)
         pull *= -share
         gw, gb = X.combine(pull), xp.sum(pull, axis=1)
         if self.anchor is not None:

@@ -26,21 +26,21 @@ def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterato
         beta = 0.0 * block.t
         if warm and warm.beta is not None and warm.beta.shape[1] == block.X.n_rows:
             beta = backend.clip(warm.beta[k, :], block.lo, block.hi)
-        starts.append(Start(Point(model.w[k, :], model.b[k], beta), task.residual_size(k), task.seed))
-    solvers = unsolved = block_solvers(blocks, starts)
+        starts.append(Start(Point(model.w[k, :], model.b[k], beta), task.residual_size(k)))
+    solvers = unsolved = block_solvers(blocks, starts, task.seed)
 
     def advance(solver: BlockSolver) -> None:
-        solver.advance(_ITERATION_CUT * min(1.0, max(solver.gaps())), task.tol, _ITERATION_STEPS)
+        solver.advance(_ITERATION_CUT * min(1.0, max(solver.gaps)), task.tol, _ITERATION_STEPS)
 
     for iteration in range(1, task.max_iter + 1):
         backend.map(advance, unsolved)
         unsolved = [
-            solver for solver in unsolved if not (solver.is_exhausted or max(solver.gaps()) <= task.tol)
+            solver for solver in unsolved if not (solver.is_exhausted or max(solver.gaps) <= task.tol)
         ]
         is_last = iteration == task.max_iter or not unsolved
-        points = [point for solver in solvers for point in (solver.proven() if is_last else solver.points)]
+        points = [point for solver in solvers for point in (solver.finish() if is_last else solver.points)]
         w, b, beta = (xp.stack([getattr(point, name) for point in points]) for name in ("w", "b", "beta"))
-        gaps = np.array([gap for solver in solvers for gap in solver.gaps()])
+        gaps = np.array([gap for solver in solvers for gap in solver.gaps])
         yield Progress(Model(w, b), np.array([point.primal for point in points]), gaps, beta)
         if is_last:
             return

@@ -116,10 +116,11 @@ class Block:
         high, low = self.backend.read(primal, dual).tolist()
         return Point(w, b, beta, high, high - low)
 
-    def restricted(self, rows: Array) -> "Block":
-        """The numbered rows' data and boxes, for steps that hold their own sums."""
-        t, lo, hi = (self.backend.xp.take(values, rows) for values in (self.t, self.lo, self.hi))
-        return replace(self, X=self.X.take(rows), t=t, lo=lo, hi=hi)
+    def restricted(self, rows: slice | Array) -> "Block":
+        """Some rows' data and boxes, for steps that hold their own sums."""
+        t, lo, hi = (self.backend.select(values, rows) for values in (self.t, self.lo, self.hi))
+        X = self.X.rows(rows.start, rows.stop) if isinstance(rows, slice) else self.X.take(rows)
+        return replace(self, X=X, t=t, lo=lo, hi=hi)
 
     def relative_gap(self, point: Point) -> float:
         return point.gap / max(point.primal, self.floor)

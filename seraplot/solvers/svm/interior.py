@@ -127,7 +127,8 @@ def _steps(blocks: list[Block], starts: list[Point]) -> Iterator[list[Point]]:
         second_order = products * relative * (1.0 + relative)
         kept = (1.0 - reach) - reach * reach * xp.sum(second_order, axis=(1, 2, 3)) / (complementarity + TINY)
         goal = (kept * kept * kept * complementarity / (2 * size))[:, None, None, None]
-        aim = (goal + second_order) / slack
+        # The second-order term is that of a full predictor step, so it is trusted as far as that reached.
+        aim = (goal + second_order * xp.sqrt(reach)[:, None, None, None]) / slack
         dx, moved, relative = direction(violation + aim[:, 0, ...] - aim[:, 1, ...])
         fall = 1.0 + relative - aim / price
         step = _TO_BOUNDARY / xp.maximum(xp.max(xp.maximum(fall, -relative), axis=(1, 2, 3)), _TO_BOUNDARY)

@@ -18,9 +18,9 @@ from seraplot.solvers.svm.updates import Start, block_solvers
 
 # The most entries of X that are gathered in one place, keyed by Backend.accelerated.
 _GATHERED_ENTRIES = {False: 2**23, True: 2**28}
-_LADDER = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
+_LADDER = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.0)
 _PATIENCE = 30
-W0, W1, AGAIN = 1.0, 0.2, 1.0
+W0, W1, AGAIN = 2.0, 0.7, 1.0
 
 
 @dataclass
@@ -50,10 +50,8 @@ def gatherable_share(data: Dataset) -> float:
 def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) -> Iterator[Progress]:
     """The progress after each block, of `size` rows at first. `centre` is the model that ranks the rows."""
     backend, problem, most = data.backend, task.problem, gatherable_share(data)
-    state, sums = data.update(row_passes.open_rows, task.loss, problem.cost, centre)
-    v, small = summed(sums)
-    s, linear, loss = backend.to_host(small)
-    duals = [_Dual(v[k, :], float(s[k]), float(linear[k])) for k in range(data.n_outputs)]
+    state, sums = data.update(row_passes.open_fresh, task.loss, problem.cost, centre)
+    duals, loss = _duals(data, sums)
     primal, flat = (
         loss + backend.to_host(problem.penalty.value(backend, centre.w)),
         problem.cost * task.constant.loss,
@@ -78,11 +76,11 @@ def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) 
                     task, k, [own[k] for own in gathered if own], duals[k], primal[k]
                 )
                 blocks.append(block)
-                starts.append(Start(Point(ws[k], bs[k], beta), band * (W1 if iteration else W0), task.seed))
+                starts.append(Start(Point(ws[k], bs[k], beta), band * (W1 if iteration else W0)))
                 is_cramped[k] = block.s != duals[k].s
-            solvers = block_solvers(blocks, starts)
+            solvers = block_solvers(blocks, starts, task.seed)
             backend.map(lambda solver: solver.advance(0.0, 0.5 * task.tol), solvers)
-            points = [point for solver in solvers for point in solver.proven()]
+            points = [point for solver in solvers for point in solver.finish()]
             for k, block, point in zip(outputs, blocks, points, strict=True):
                 ws[k], bs[k] = point.w, point.b
                 duals[k].add(block, point.beta, 1.0)
@@ -103,16 +101,24 @@ def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) 
         # A block's model is only right near the centre, so the next centre is the best point between them.
         # If blocks cannot hold all the rows that are wrong there, they follow their own model instead.
         step = np.ones(data.n_outputs)
-        if not has_overflowed and ((value > primal) & (gaps > task.tol)).any():
-            step = _best_step(data, task, state, centre, trial)
+        if not has_overflowed and (is_far := (value > primal) & (gaps > task.tol)).any():
+            step = np.where(is_far, _best_step(data, task, state, centre, trial), 1.0)
         moved = backend.asarray(step)
-        state, _ = data.update(row_passes.move, moved, state=state)
-        centre = Model(
-            centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b)
-        )
-        shares = np.minimum(
-            most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, AGAIN)
-        )
+        centre = Model(centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b))
+        # After a block that strayed, starting over from the centre keeps the next one small.
+        if (has_strayed := (step < 1) & (2 * shares < most)).any():
+            args = (task.loss, problem.cost, centre, backend.asarray(has_strayed))
+            state, sums = data.update(row_passes.open_rows, *args, state=state)
+            duals, _ = _duals(data, sums)
+        else:
+            state, _ = data.update(row_passes.move, moved, state=state)
+        shares = np.minimum(most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, AGAIN))
+
+
+def _duals(data: Dataset, sums: list[tuple[Array, Array]]) -> tuple[list[_Dual], np.ndarray]:
+    v, small = summed(sums)
+    s, linear, loss = data.backend.to_host(small)
+    return [_Dual(v[k, :], float(s[k]), float(linear[k])) for k in range(data.n_outputs)], loss
 
 
 def _groups(outputs: list[int], shares: np.ndarray, most: float, threads: int) -> list[list[int]]:

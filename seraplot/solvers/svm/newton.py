@@ -31,21 +31,16 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         gw, gb = w - block.v - X.combine(beta), -(block.s + xp.sum(beta)) * block.has_intercept
         centred, loss, moved = gw - gb * block.mean, block.loss(residuals), beta - anchor
         box_gap = loss - block.linear_terms(beta, residuals)
-        sums = (
-            block.primal(w, b, loss),
-            box_gap,
-            0.5 * (centred @ centred),
-            xp.abs(gb),
-            (moved / sigma) @ moved,
-        )
-        primal, box_gap, missing, imbalance, movement = backend.read(*sums).tolist()
-        yield Point(w, b, beta, primal, box_gap + missing + imbalance / sharpness)
-
         free = (beta > block.lo) & (beta < block.hi)
         weights = sigma * backend.floats(free & (beta != 0.0) if block.edge else free)
         dw, db = _direction(block, weights, gw, gb, sharpness)
-        change = X.scores(dw) + db
         slope = gw @ dw + gb * db
+        gap = box_gap + 0.5 * (centred @ centred) + xp.abs(gb) / sharpness
+        sums = backend.read(block.primal(w, b, loss), gap, -slope, (moved / sigma) @ moved).tolist()
+        primal, gap, promise, movement = sums
+        yield Point(w, b, beta, primal, gap)
+
+        change = X.scores(dw) + db
         offset, length, push = (w - block.v) @ dw - block.s * db, dw @ dw, sigma * change
 
         def derivatives(step: Array) -> tuple[Array, Array]:
@@ -57,13 +52,13 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         step = line_search(backend, derivatives, slope, _LINE_TRIALS[backend.accelerated], backend.is_done)
         w, b, residuals = w + step * dw, b + step * db, residuals - step * change
         steps += 1
-        if -float(slope) <= ETA * movement or steps >= _ROUND_STEPS:
+        if promise <= ETA * movement or steps >= _ROUND_STEPS:
             anchor = block.clipped(values - step * push, sigma)
             sharpness *= G1 if steps <= 3 else G2 if steps <= 8 else 1.0
             steps = 0
 
 
-ETA, G1, G2 = 0.3, 3.0, 1.5
+ETA, G1, G2 = 0.1, 2.5, 1.4
 
 
 def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: float) -> tuple[Array, Array]:

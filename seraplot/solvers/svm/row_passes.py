@@ -35,20 +35,29 @@ class Gathered:
 
 
 def open_rows(
-    partition: Partition, loss: Piecewise, cost: float, model: Model
+    partition: Partition, state: Rows | None, loss: Piecewise, cost: float, model: Model, chosen: Array
 ) -> tuple[Rows, tuple[Array, Array]]:
-    """Put each β at the bound that the model implies. Returns `Xᵀβ`, and Σβ, the linear term and the loss."""
+    """Rank by `model`, and put the β of the `chosen` (K,) outputs at the bounds that it implies.
+
+    Returns `Xᵀβ`, and stacked: Σβ, the linear terms, and for chosen outputs the loss.
+    """
     backend, xp = partition.backend, partition.backend.xp
 
     def open_chunk(X: Matrix, rows: slice) -> tuple[Array, Array, tuple[Array, Array]]:
         f, t = model.scores(X), partition.targets(rows)
         beta = partition.weighted(cost * loss.pull(backend, f, t), rows)
+        if state is not None:
+            beta = xp.where(chosen[:, None], beta, state.beta[:, rows])
         linear = xp.sum(loss.conjugate(backend, beta, t), axis=1)
         sums = xp.stack([xp.sum(beta, axis=1), linear, linear - backend.dots(beta, f)])
         return beta, f, (X.combine(beta), sums)
 
     betas, scores, sums = zip(*partition.source.over_chunks(open_chunk), strict=True)
     return Rows(joined(backend, list(betas)), joined(backend, list(scores))), summed(sums)
+
+
+def open_fresh(partition: Partition, loss: Piecewise, cost: float, model: Model) -> tuple[Rows, tuple[Array, Array]]:
+    return open_rows(partition, None, loss, cost, model, None)
 
 
 def gather(

@@ -25,12 +25,14 @@ from seraplot.solvers.svm.near_margin import gatherable_share, near_margin_itera
 from seraplot.solvers.svm.sample import sample
 from seraplot.solvers.svm.squared import squared_iterations
 from seraplot.solvers.svm.task import Progress, Task, Warm
+from seraplot.solvers.svm.updates import methods_for
 
 # Objectives below this share of the constant model's count as that share. Keyed by single precision.
 FLOOR = {True: 1e-3, False: 1e-8}
 # Scores and coefficients in float32 are uncertain by this share of the constant model's objective.
 _SINGLE_NOISE = 3e-8
-BAND, LEAST, SUB, CTOL, WHOLE = 4.0, 500, 8, 1e-2, 3
+SWEPT = 2**21
+BAND, LEAST, SUB, CTOL, WHOLE = 6.0, 1000, 7, 3e-3, 3
 
 
 def solve(
@@ -63,7 +65,9 @@ def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progre
     # A sample misplaces the margin by about sqrt(p / n), so that share of the rows is in doubt.
     least = 20_000 if data.backend.accelerated else LEAST
     size = int(max(BAND * math.sqrt(data.n_rows * (data.n_columns + 1)), least))
-    if data.is_resident and len(data.sizes) == 1 and WHOLE * size > data.n_rows:
+    method = methods_for(size, data.n_columns, data.is_sparse, data.backend.accelerated)[0]
+    is_small = WHOLE * size > data.n_rows or (method == "sweeps" and data.stored <= SWEPT)
+    if data.is_resident and len(data.sizes) == 1 and is_small:
         return all_rows_iterations(data, task, warm)
     return near_margin_iterations(data, task, warm.model if warm else _first_guess(data, task), size)
 

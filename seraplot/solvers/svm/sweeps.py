@@ -1,9 +1,10 @@
-"""Block update: sweeps of the clipped one-dimensional update, for wide and sparse data.
+"""Block update: sweeps of the clipped one-dimensional update.
 
-A few hundred coordinates move at once, each to its own maximiser, and an exact line search scales the
-joint move. Columns of large energy, like frequent words, would make such moves overshoot. So w gets a
-proximal term that is heavy on those columns alone, and whose centre follows w; the intercept is
-handled likewise. Rows that rest at a bound are left out until the next round.
+Many coordinates move at once, each to its own maximiser, and an exact line search scales the joint
+move. Columns of large energy, like frequent words, would make such moves overshoot. So w gets a proximal
+term `damping · Σ energyⱼ (wⱼ − centreⱼ)² / 2`, whose centre follows w from sweep to sweep; the intercept
+is handled likewise. Between rounds the damping is tuned so that w and β move in balance, and on a CPU
+the rows that rest at a bound are left out.
 """
 
 from collections.abc import Iterator
@@ -12,10 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from seraplot.backend.base import Array
+from seraplot.backend.matrix import spans
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.block import Block, Point
+from seraplot.solvers.svm.layout import Layout
 
-THETA, PARTS, ROWS, OMEGA, RHO, SHRINK, PASSES = 0.02, 4, 2000, 1.0, 1.0, 1.0, 3.0
+THETA, PARTS, ROWS, OMEGA, RHO, RHO2, PASSES, BAL, CAP, MAXS, VIEW = 0.03, 4, 4000, 0.7, 1.5, 0.3, 4.0, 6.0, 2.0, 30, 0.7
+# An accelerator makes fewer and larger moves.
+_ACCELERATED_PARTS = 8
 
 
 @dataclass
@@ -23,94 +28,123 @@ class _Part:
     """Rows that move together."""
 
     block: Block
-    rows: Array
     beta: Array
-    reach: Array  # one over each coordinate's curvature
     lean: Array  # each row's score under the damped mean
+    reach: Array  # how far a coordinate moves for a residual of 1
 
 
-def sweep_rounds(block: Block, start: Point, width: float, seed: int) -> Iterator[Point]:
-    """The point after each round of sweeps. `width` is the typical size of a residual."""
-    backend, xp, X, mean = block.backend, block.backend.xp, block.X, block.mean
-    m, box = X.n_rows, block.hi - block.lo
-    second = X.combine_squares(box)
-    energy = xp.maximum(second - xp.sum(box) * mean * mean, 0.0)
-    # w = gain · (Xᵀβ, centred) + (1 − gain) · centre
-    gain = 1.0 / (1.0 + (THETA / width) * energy)
-    damped_mean = gain * mean
-    lean, self_lean = X.scores(damped_mean), mean @ damped_mean
-    norms = xp.maximum(X.square_scores(gain) - 2.0 * lean + self_lean, 0.0)
-    rho = RHO * width / (THETA * float(xp.sum(box))) * block.has_intercept
-    reach = OMEGA / (norms + (rho + TINY))
-
-    rng = np.random.default_rng(seed)
-    w, beta, level = start.w, start.beta, start.b + mean @ start.w  # level: the score of the mean row
-    active, parts = backend.arange(m), None
-    imbalance = block.s + xp.sum(beta)
-    v = block.v + X.combine(beta) - imbalance * mean
+def sweep_rounds(block: Block, start: Point, width: float, layout: Layout, seed: int) -> Iterator[Point]:
+    """The point after each round of sweeps. The residuals are about `width` from their final values."""
+    sweeper = _Sweeper(*layout.inward(block, start), layout, width, seed)
     while True:
-        if parts is None or not backend.accelerated:
-            count = active.shape[0]
-            order = xp.take(active, backend.asarray(rng.permutation(count)))
-            n_parts = min(count, max(PARTS, count // ROWS))
-            parts = []
-            for i in range(n_parts):
-                rows = xp.sort(order[count * i // n_parts : count * (i + 1) // n_parts])
-                parts.append(
-                    _Part(block.restricted(rows), rows, *(xp.take(a, rows) for a in (beta, reach, lean)))
-                )
-        for _ in range(int(min(20, max(2, PASSES * (m / active.shape[0]) ** 0.5)))):
-            # Within a sweep the coefficients are `z − drift · damped_mean`, which keeps their updates sparse.
-            centre, z = w, w + gain * (v - w)
-            level = level + rho * imbalance
-            drift, z_mean = 0.0 * imbalance, mean @ z
-            for index in rng.permutation(len(parts)).tolist():
-                part = parts[index]
-                rows_X = part.block.X
-                shift = level + (rho + self_lean) * drift - z_mean
-                residuals = part.block.t - rows_X.scores(z) + drift * part.lean - shift
-                move = part.block.clipped(part.beta + part.reach * residuals, part.reach) - part.beta
-                rise = move @ residuals
-                if block.edge:
-                    rise = rise - block.edge * xp.sum(xp.abs(part.beta + move) - xp.abs(part.beta))
-                dv, total, dz_mean = rows_X.combine(move), xp.sum(move), move @ part.lean
-                dz = gain * dv
-                bend = dv @ dz + total * ((self_lean + rho) * total - 2.0 * dz_mean)
-                step = backend.clip(rise / (xp.abs(bend) + TINY), 0.0, 1.0)
-                dz *= step
-                z += dz
-                part.beta, drift, z_mean = (
-                    part.beta + step * move,
-                    drift + step * total,
-                    z_mean + step * dz_mean,
-                )
-            w = z - drift * damped_mean
-            v = centre + (w - centre) / gain
-            imbalance, level = imbalance + drift, level + rho * drift
-        rows = xp.concat([part.rows for part in parts])
-        order = xp.argsort(rows)
-        beta = backend.put(
-            beta, xp.take(rows, order), xp.take(xp.concat([part.beta for part in parts]), order)
-        )
+        yield layout.outward(sweeper.round())
+        sweeper.shrink()
 
-        b = level - mean @ w
-        residuals = block.residuals(w, b)
-        best_w, best_b, primal = block.stretched(w, b, beta, residuals)
-        dual = block.linear + block.linear_terms(beta, block.t) - 0.5 * (v @ v) - level * imbalance
-        high, low = backend.read(primal, dual).tolist()
-        yield Point(best_w, best_b, beta, high, high - low)
 
-        if not backend.accelerated:
-            wanted = block.clipped(beta + reach * residuals, reach)
-            urge = xp.abs(wanted - beta) / reach
-            margin = SHRINK * xp.sqrt((urge @ urge) / (xp.count_nonzero(urge) + 1))
-            near = xp.abs(xp.abs(residuals) - block.edge) <= margin
-            rests = ~near & (urge <= 0.1 * margin)
-            snap = backend.where_true(rests & (wanted != beta))
-            if snap.shape[0]:
-                move = xp.take(wanted - beta, snap)
-                beta = backend.put(beta, snap, xp.take(wanted, snap))
-                v, imbalance = v + X.take(snap).combine(move) - xp.sum(move) * mean, imbalance + xp.sum(move)
-            active = backend.where_true(~rests)
-            if not active.shape[0]:
-                active = backend.arange(m)
+class _Sweeper:
+    """Works on centred columns: `level` is the score of the mean row, and `v` the centred `Xᵀβ`."""
+
+    def __init__(self, block: Block, start: Point, layout: Layout, width: float, seed: int) -> None:
+        backend, xp, m = block.backend, block.backend.xp, block.X.n_rows
+        self.block, self.mean, self.energy, self.rng = block, layout.mean, layout.energy, np.random.default_rng(seed)
+        self.w, self.beta, self.level = start.w, start.beta, start.b + self.mean @ start.w
+        self.imbalance = block.s + xp.sum(self.beta)
+        self.v = block.v + block.X.combine(self.beta) - self.imbalance * self.mean
+        self.mass, energy = backend.read(xp.sum(block.hi - block.lo), xp.sum(self.energy)).tolist()
+        # Where c is large, β stays far inside its box, and the data's own scale sets the damping.
+        self.damping = THETA * min(1.0 / width, 10 * m / (energy + TINY))
+        self.active: Array = None  # None for all rows
+        self.residuals: Array = None
+        self.reach: Array = None
+        self._views = [block.restricted(slice(*span)) for span in spans(m, self._part_count(m))]
+
+    def round(self) -> Point:
+        block, backend, xp = self.block, self.block.backend, self.block.backend.xp
+        gain = 1.0 / (1.0 + self.damping * self.energy)
+        damped_mean = gain * self.mean
+        self_lean = self.mean @ damped_mean
+        selections, blocks = self._partition()
+        leans = [rows.X.scores(damped_mean) for rows in blocks]
+        norms = [
+            xp.maximum(rows.X.square_scores(gain) - 2.0 * lean + self_lean, 0.0)
+            for rows, lean in zip(blocks, leans, strict=True)
+        ]
+        # The intercept's counterpart of a column's gain.
+        rho = xp.maximum(RHO2 * xp.mean(norms[0]) / norms[0].shape[0], RHO / (self.damping * self.mass))
+        rho = rho * float(block.has_intercept)
+        parts = [
+            _Part(rows, backend.select(self.beta, selection), lean, OMEGA / (norm + (rho + 1e-100)))
+            for rows, selection, lean, norm in zip(blocks, selections, leans, norms, strict=True)
+        ]
+        before, reach = xp.concat([part.beta for part in parts]), xp.concat([part.reach for part in parts])
+        w, level = self.w, self.level
+        for _ in range(int(min(MAXS, PASSES * (block.X.n_rows / before.shape[0]) ** 0.5))):
+            self._sweep(parts, gain, damped_mean, self_lean, rho)
+        beta = xp.concat([part.beta for part in parts])
+        self.beta = beta if self.active is None else backend.put(self.beta, xp.concat(selections), beta)
+        self.reach = 1.0 / xp.mean(1.0 / reach)
+
+        b = self.level - self.mean @ self.w
+        self.residuals = block.residuals(self.w, b)
+        best_w, best_b, primal = block.stretched(self.w, b, self.beta, self.residuals)
+        dual = block.linear_terms(self.beta, block.t) - 0.5 * (self.v @ self.v) - self.level * self.imbalance
+        dual_move = ((beta - before) / reach) @ (beta - before)
+        primal_move = self.energy @ ((self.w - w) * (self.w - w)) + self.mass * (self.level - level) ** 2
+        high, low, dual_move, primal_move = backend.read(primal, dual, dual_move, primal_move).tolist()
+        balance = BAL * OMEGA * dual_move / (self.damping * primal_move + TINY)
+        self.damping = max(self.damping * min(max(balance**0.25, 1 / CAP), CAP), 1e-100)
+        return Point(best_w, best_b, self.beta, high, abs(high - low - block.linear))
+
+    def shrink(self) -> None:
+        """Leave out the rows that are at a bound, or all but there, and far from a kink."""
+        block, backend, xp = self.block, self.block.backend, self.block.backend.xp
+        if backend.accelerated:
+            return
+        wanted = block.clipped(self.beta + self.reach * self.residuals, self.reach)
+        urge = xp.abs(wanted - self.beta) / self.reach
+        margin = xp.sqrt((urge @ urge) / (xp.count_nonzero(urge) + 1))
+        rests = (xp.abs(xp.abs(self.residuals) - block.edge) > margin) & (urge <= 0.1 * margin)
+        active = backend.where_true(~rests)
+        self.active = active if 0 < active.shape[0] < VIEW * block.X.n_rows else None
+        if (snapped := backend.where_true(rests & (urge > 0.0))).shape[0]:
+            move = xp.take(wanted - self.beta, snapped)
+            self.beta = backend.put(self.beta, snapped, xp.take(wanted, snapped))
+            self.v = self.v + block.X.take(snapped).combine(move) - xp.sum(move) * self.mean
+            self.imbalance = self.imbalance + xp.sum(move)
+
+    def _part_count(self, n_rows: int) -> int:
+        return _ACCELERATED_PARTS if self.block.backend.accelerated else max(PARTS, n_rows // ROWS)
+
+    def _partition(self) -> tuple[list[Array], list[Block]]:
+        """The rows of each part, and their block."""
+        if self.active is None:
+            return [slice(*span) for span in spans(self.block.X.n_rows, len(self._views))], self._views
+        xp, count = self.block.backend.xp, self.active.shape[0]
+        order = xp.take(self.active, self.rng.permutation(count))
+        selections = [xp.sort(order[start:stop]) for start, stop in spans(count, self._part_count(count))]
+        return selections, [self.block.restricted(rows) for rows in selections]
+
+    def _sweep(self, parts: list[_Part], gain: Array, damped_mean: Array, self_lean: Array, rho: Array) -> None:
+        """Move each part once. Meanwhile w is `z − drift · damped_mean`, so that centring costs only scalars."""
+        backend, xp, edge = self.block.backend, self.block.backend.xp, self.block.edge
+        centre, z = self.w, self.w + gain * (self.v - self.w)
+        level, stiffness = self.level + rho * self.imbalance, self_lean + rho
+        drift, offset = 0.0 * level, level - self.mean @ z
+        for index in self.rng.permutation(len(parts)).tolist():
+            part = parts[index]
+            X = part.block.X
+            residuals = part.block.t - X.scores(z) + (drift * part.lean - (offset + stiffness * drift))
+            move = part.block.clipped(part.beta + part.reach * residuals, part.reach) - part.beta
+            rise = move @ residuals
+            if edge:
+                rise = rise - edge * xp.sum(xp.abs(part.beta + move) - xp.abs(part.beta))
+            dv, total, lean = X.combine(move), xp.sum(move), move @ part.lean
+            dz = gain * dv
+            bend = abs(dv @ dz + total * (stiffness * total - 2.0 * lean)) + TINY
+            step = backend.fraction(rise, bend)
+            dz *= step
+            z += dz
+            part.beta, drift, offset = part.beta + step * move, drift + step * total, offset - step * lean
+        self.w = z - drift * damped_mean
+        self.v = centre + (self.w - centre) / gain
+        self.imbalance, self.level = self.imbalance + drift, level + rho * drift

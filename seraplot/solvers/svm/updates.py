@@ -2,22 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.interior import interior_steps
+from seraplot.solvers.svm.layout import Layout, arrange
 from seraplot.solvers.svm.newton import newton_steps
 from seraplot.solvers.svm.sweeps import sweep_rounds
 
-# Keyed by Backend.accelerated: the interior point comes first up to this many columns (or rows, if fewer),
-_INTERIOR_FIRST = {False: 24, True: 4096}
-# and is the last resort while a dense copy of the block has at most this many entries.
+# The interior point comes first on an accelerator, and on a CPU while a step takes this few multiplications.
+_INTERIOR_WORK = 2**18
+# It needs a dense copy of the block, of at most this many entries (keyed by Backend.accelerated).
 _INTERIOR_ENTRIES = {False: 2**26, True: 2**29}
 _INTERIOR_COLUMNS = 4096
-_NEWTON_COLUMNS = 1000
-# An update has stalled when its best gap has not halved in this many steps.
-_PATIENCE = {"sweeps": 6, "newton": 40, "interior": 40}
+# Newton steps come first for a dense block of so few columns or rows that their systems are cheap.
+_NEWTON_COLUMNS, _NEWTON_ROWS = 256, 500
+# An update has stalled when its best gap has not halved in this many steps,
+_PATIENCE = {"sweeps": 12, "newton": 40, "interior": 40}
+# or in this many where nothing else can follow it.
 _LAST_PATIENCE = 200
 # Below this many entries in all, a CPU solves blocks as one stack to save array calls.
 _STACKED_ENTRIES = 2**17
@@ -27,100 +30,91 @@ _STACKED_ENTRIES = 2**17
 class Start:
     point: Point
     width: float  # how far the residuals may be from their final values
-    seed: int
 
 
-def _interior_first(block: Block) -> bool:
-    X, accelerated = block.X, block.backend.accelerated
-    size = min(X.n_rows, X.n_columns)
-    is_cheap = size <= _INTERIOR_FIRST[accelerated] or X.n_rows * X.n_columns * size <= 2**21
-    return is_cheap and _interior_fits(block)
-
-
-def _interior_fits(block: Block) -> bool:
-    X = block.X
-    fits = X.n_rows * X.n_columns <= _INTERIOR_ENTRIES[block.backend.accelerated]
-    return fits and min(X.n_rows, X.n_columns) <= _INTERIOR_COLUMNS
-
-
-def _methods(block: Block) -> list[str]:
-    last = ["interior"] if _interior_fits(block) else []
-    if _interior_first(block):
+def methods_for(n_rows: int, n_columns: int, is_sparse: bool, accelerated: bool) -> list[str]:
+    """The updates to try on a block of this shape, in order."""
+    size, entries = min(n_rows, n_columns), n_rows * n_columns
+    fits = entries <= _INTERIOR_ENTRIES[accelerated] and size <= _INTERIOR_COLUMNS
+    if fits and (accelerated or entries * max(size, 24) <= _INTERIOR_WORK):
         return ["interior", "newton"]
-    is_narrow = (
-        min(block.X.n_rows, block.X.n_columns) <= _NEWTON_COLUMNS
-        and block.X.n_columns <= 20 * _NEWTON_COLUMNS
-    )
-    return ["newton", *last] if is_narrow and not block.backend.accelerated else ["sweeps", "newton", *last]
+    is_small = not is_sparse and (n_columns <= _NEWTON_COLUMNS or n_rows <= min(n_columns, _NEWTON_ROWS))
+    return ["sweeps"] * (not is_small) + ["newton"] + ["interior"] * fits
 
 
 class BlockSolver:
     """Solves blocks that step together: a stack for the interior point, or else a single block."""
 
-    def __init__(self, blocks: list[Block], starts: list[Start]) -> None:
-        self.blocks, self._starts = blocks, starts
+    def __init__(self, blocks: list[Block], starts: list[Start], layout: Layout | None, seed: int) -> None:
+        self.blocks, self._starts, self._layout, self._seed = blocks, starts, layout, seed
         self.points = [start.point for start in starts]  # the best so far
+        self.gaps = [math.inf] * len(blocks)  # theirs, relative
         self.is_exhausted = False
         self._is_proven = [False] * len(blocks)
         self._steps = self._all_steps()
 
-    def gaps(self) -> list[float]:
-        return [block.relative_gap(point) for block, point in zip(self.blocks, self.points, strict=True)]
-
     def advance(self, goal: float, tol: float, limit: int | None = None) -> None:
-        """Step until each gap is under `goal`, and is proven where it is under `tol`, or for `limit` steps."""
+        """Step until each gap is under `goal`, or `limit` times. A gap under `tol` is a proven one."""
         for points in itertools.islice(self._steps, limit):
             for k, (block, point) in enumerate(zip(self.blocks, points, strict=True)):
-                if self._is_proven[k] and block.relative_gap(self.points[k]) <= tol:
+                if self.gaps[k] <= tol:
                     continue
-                is_close = block.relative_gap(point) <= tol
-                point = block.certified(point) if is_close else point
-                if block.relative_gap(point) < block.relative_gap(self.points[k]) or math.isinf(
-                    self.points[k].gap
-                ):
-                    self.points[k], self._is_proven[k] = point, is_close
-            if max(self.gaps()) <= max(goal, tol):
+                if is_close := block.relative_gap(point) <= tol:
+                    point = block.certified(point)
+                if block.relative_gap(point) < self.gaps[k]:
+                    self.points[k], self.gaps[k], self._is_proven[k] = point, block.relative_gap(point), is_close
+            if max(self.gaps) <= max(goal, tol):
                 return
 
-    def proven(self) -> list[Point]:
+    def finish(self) -> list[Point]:
         """The best points, with feasible β and exact gaps."""
+        self._steps.close()  # its frame refers to this solver, and would keep the block until a collection
         for k, block in enumerate(self.blocks):
             if not self._is_proven[k]:
-                self.points[k], self._is_proven[k] = block.certified(self.points[k]), True
+                self.points[k] = block.certified(self.points[k])
+                self.gaps[k] = block.relative_gap(self.points[k])
         return self.points
 
-    def _all_steps(self) -> Iterator[list[Point]]:
+    def _all_steps(self) -> Generator[list[Point], None, None]:
         methods = _methods(self.blocks[0])[: 1 if len(self.blocks) > 1 else None]
         for method in methods:
             patience = _LAST_PATIENCE if method == methods[-1] == "newton" else _PATIENCE[method]
             record, waited = math.inf, 0
             for points in self._run(method, is_first=method == methods[0]):
                 yield points
-                if any(math.isnan(point.gap) for point in points):
-                    break
-                gap = max(point.gap for point in points)
+                gap = sum(point.gap for point in points)
                 record, waited = (gap, 0) if 0 < gap < record / 2 else (record, waited + 1)
-                if waited >= patience:
+                if waited >= patience or not math.isfinite(gap):
                     break
         self.is_exhausted = True
 
     def _run(self, method: str, is_first: bool) -> Iterator[list[Point]]:
-        block, start = self.blocks[0], self._starts[0]
+        block, start, width = self.blocks[0], self.points[0], self._starts[0].width
         if method == "interior":
             return interior_steps(self.blocks, [start.point for start in self._starts])
+        if method == "sweeps":
+            assert self._layout is not None
+            return ([point] for point in sweep_rounds(block, start, width, self._layout, self._seed))
         if not is_first:
             block = replace(block, X=block.X.astype(block.backend.xp.float64))
-        if method == "sweeps":
-            return ([point] for point in sweep_rounds(block, self.points[0], start.width, start.seed))
-        return ([point] for point in newton_steps(block, self.points[0], start.width))
+        return ([point] for point in newton_steps(block, start, width))
 
 
-def block_solvers(blocks: list[Block], starts: list[Start]) -> list[BlockSolver]:
+def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[BlockSolver]:
     """Solvers that cover the blocks, in order."""
-    X = blocks[0].X
-    entries = len(blocks) * X.n_rows * X.n_columns
-    is_small = entries <= (_INTERIOR_ENTRIES[True] if X.backend.accelerated else _STACKED_ENTRIES)
+    X, backend = blocks[0].X, blocks[0].backend
+    is_small = len(blocks) * X.n_rows * X.n_columns <= (_INTERIOR_ENTRIES[True] if backend.accelerated else _STACKED_ENTRIES)
     is_alike = all(block.X.n_rows == X.n_rows for block in blocks) and X.n_rows >= X.n_columns
-    if is_small and is_alike and _interior_first(blocks[0]):
-        return [BlockSolver(blocks, starts)]
-    return [BlockSolver([block], [start]) for block, start in zip(blocks, starts, strict=True)]
+    if is_small and is_alike and _methods(blocks[0])[0] == "interior":
+        return [BlockSolver(blocks, starts, None, seed)]
+
+    def layout(sharing: list[Block]) -> Layout | None:
+        return arrange(sharing, seed) if _methods(sharing[0])[0] == "sweeps" else None
+
+    is_shared = all(block.X is X for block in blocks)
+    layouts = [layout(blocks)] * len(blocks) if is_shared else backend.map(layout, [[block] for block in blocks])
+    return [BlockSolver([block], [start], own, seed) for block, start, own in zip(blocks, starts, layouts, strict=True)]
+
+
+def _methods(block: Block) -> list[str]:
+    return methods_for(block.X.n_rows, block.X.n_columns, block.X.is_sparse, block.backend.accelerated)
