@@ -41,6 +41,12 @@ class Partition:
         xp = self.backend.xp
         return xp.astype(xp.maximum(self.y, 0.0), xp.int64)
 
+    def take(self, rows: Array) -> "Partition":
+        """A copy of the numbered rows, on the backend."""
+        X, xp = self.source.take(rows), self.backend.xp
+        weights = None if self.weights is None else xp.take(self.weights, rows)
+        return Partition(Source(X, self.backend, X.dtype), xp.take(self.y, rows), weights, self.n_outputs)
+
     def stretches(self) -> list[slice]:
         """The rows in pieces whose temporaries stay in a CPU's cache, for work that does not read X."""
         count = 1 if self.backend.accelerated else -(-self.n_rows * self.n_outputs // _STRETCH_VALUES)

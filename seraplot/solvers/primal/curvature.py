@@ -14,6 +14,7 @@ _FULL_ENTRIES = {False: 2**25, True: 2**28}
 # A sample of m rows misjudges a Hessian by about sqrt(p / m).
 _ROWS_PER_COLUMN = 24
 _LEAST_ROWS = 1500
+SPARSE, COST = 100, 200
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,18 @@ def merged(backend: Backend, parts: list[Curvature]) -> Curvature:
 
 
 def fits_full(data: Dataset) -> bool:
-    """Whether a full Hessian for each output is affordable."""
+    """Whether a full Hessian for each output is affordable, and beats many sparse passes with a diagonal one."""
     accelerated, p = data.backend.accelerated, data.n_columns
+    if data.is_sparse and not accelerated and _LEAST_ROWS * p * p > max(SPARSE * data.stored, 2**24):
+        return False
     return p <= _FULL_COLUMNS[accelerated] and data.n_outputs * p * p <= _FULL_ENTRIES[accelerated]
 
 
 def sample_size(data: Dataset) -> int:
-    """How many rows a full Hessian is estimated from."""
-    return max(_LEAST_ROWS, _ROWS_PER_COLUMN * data.n_columns) * (8 if data.backend.accelerated else 1)
+    """How many rows a full Hessian is estimated from: fewer where it would cost many passes."""
+    p = data.n_columns
+    rows = max(_LEAST_ROWS, 3 * p, min(_ROWS_PER_COLUMN * p, COST * data.stored // (p * p)))
+    return rows * (8 if data.backend.accelerated else 1)
 
 
 def sampling_damping(n_columns: int, n_rows: float) -> float:

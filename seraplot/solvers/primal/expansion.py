@@ -23,8 +23,7 @@ from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
 _CG_REDUCTION = 0.01
 _CG_LIMIT = 200
 _LINE_TRIALS = 40
-# With this many curved rows for each column the objective is close to its quadratic model.
-_TRUSTED_ROWS = 8
+_COPIED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,17 @@ class RowTerms:
     scores: Array
     pulls: Array
     curvatures: Array
+    partition: Partition
+
+    @functools.cached_property
+    def curved(self) -> tuple[Partition, Array]:
+        """Rows that include all with curvature, and their curvatures. Of sparse rows, often a small copy."""
+        partition, backend = self.partition, self.partition.backend
+        if partition.source.matrix.is_sparse and not backend.accelerated:
+            rows = backend.where_true(backend.xp.any(self.curvatures > 0.0, axis=0))
+            if 0 < rows.shape[0] < _COPIED_SHARE * partition.n_rows:
+                return partition.take(rows), backend.select(self.curvatures, rows)
+        return partition, self.curvatures
 
 
 class Expansion:
@@ -53,7 +63,8 @@ class Expansion:
         _, rounding, mass, mass_of_squares, self._curved = data.backend.to_host(small)
         # The duality gap that smoothing leaves even where the smoothed gradient vanishes.
         self.rounding = problem.cost * rounding
-        self.is_trusted = mass * mass > _TRUSTED_ROWS * (data.n_columns + 1) * mass_of_squares
+        # With many curved rows for each column, the objective is close to its quadratic model.
+        self.rows_per_column = mass * mass / ((data.n_columns + 1) * mass_of_squares + TINY)
 
     @functools.cached_property
     def metric(self) -> Metric:
@@ -184,16 +195,19 @@ def _differentiate(
         return pull, curvature, (X.combine(pull), small)
 
     pulls, bends, sums = zip(*partition.source.over_chunks(differentiate), strict=True)
-    return RowTerms(scores, joined(backend, list(pulls)), joined(backend, list(bends))), summed(sums)
+    return RowTerms(scores, joined(backend, list(pulls)), joined(backend, list(bends)), partition), summed(sums)
 
 
-def _curvature(partition: Partition, terms: RowTerms, *settings: Any) -> Curvature:
-    return curvatures.measure(partition, terms.curvatures, *settings)
+def _curvature(partition: Partition, terms: RowTerms, active: list[bool], share: float, full: bool, *rest: Any) -> Curvature:
+    rows = (partition, terms.curvatures) if full else terms.curved
+    return curvatures.measure(*rows, active, share, full, *rest)
 
 
 def _hessian_product(partition: Partition, terms: RowTerms, direction: Model) -> tuple[Array, Array]:
+    partition, weights = terms.curved
+
     def product(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        values = terms.curvatures[:, rows] * direction.scores(X)
+        values = weights[:, rows] * direction.scores(X)
         return X.combine(values), partition.backend.xp.sum(values, axis=1)
 
     return summed(partition.source.over_chunks(product))

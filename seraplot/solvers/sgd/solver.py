@@ -29,12 +29,16 @@ from seraplot.solvers.sgd.steps import Preconditioner, Sweep, sweep_anchored, sw
 FLOOR = {True: 1e-4, False: 1e-6}
 # With the default tol of 1e-3, a run stops at an estimated 0.5% from the optimum at most.
 _ESTIMATE_SLACK = 5.0
-# How far a Newton step's promise may fall short of the distance to the optimum, by `Expansion.is_trusted`.
-_SHORTFALL = {True: 2.0, False: 100.0}
+# The distance to the optimum is at most this many times what a Newton step promises, and about twice
+# that promise where there are more curved rows for each column than this.
+_WORST_SHORTFALL, _TRUSTED_ROWS = 100.0, 6.0
+PB = 8
+_FINE = 2e-3
+FEW, OVER, HOLD, W0, W1, LEVEL = 4, 0.25, 0.1, 1.4, 0.4, 0.5
 # Minibatch epochs go on while each cuts that promise to this share.
 _WORTHWHILE = 0.25
-_STEPS_PER_EPOCH = 12
-_LONGEST_STEP = 0.7
+_STEPS_PER_EPOCH = 14
+_LONGEST_STEP = 0.8
 _NARROWING = 0.3
 
 
@@ -42,7 +46,7 @@ def default_batch_size(data: Dataset) -> int:
     """Few, large steps: a step's fixed cost is a dozen array calls and as many passes over w."""
     n_rows = max(data.sizes)
     per_row = max(1.0, data.stored / data.n_rows)
-    size = max(n_rows // _STEPS_PER_EPOCH, 128, int(4 * data.n_columns / per_row))
+    size = max(n_rows // _STEPS_PER_EPOCH, 128, int(PB * data.n_columns / per_row))
     if not data.backend.accelerated:
         size = min(size, max(1024, int(max(2**19, 8 * data.n_columns) / per_row)))
     return min(size, n_rows)
@@ -62,7 +66,7 @@ def start(
 ) -> State:
     """The state before the first epoch: from `model` if there is one."""
     ones = np.ones(data.n_outputs)
-    objective, width = problem.cost * constant.loss, 2.0 * ones
+    objective, width = problem.cost * constant.loss, W0 * ones
     first = constant.model(data)
     if model is not None:
         warm = evaluate(data, problem, model)[1]
@@ -130,17 +134,22 @@ def _assessed(state: State, expansion: Expansion, options: Options, tol: float |
     if (proven := replace(state, settled=settled(bound))).has_converged(tol):
         return proven
     promise, is_full = expansion.decrement(exact=False), expansion.metric.curvature.is_full
-    is_slow = (promise > _WORTHWHILE * state.promise) & (promise > rounding)
-    is_slow |= (state.gain < 1) | (is_full & ~expansion.is_trusted & (state.epoch > 0))
+    # Minibatches have stopped paying, were undone, are too few for the columns, or would follow
+    # a metric that promises more than there is.
+    is_slow = ((promise > _WORTHWHILE * state.promise) & (promise > rounding)) | (state.gain < 1)
+    if is_full and state.epoch:
+        is_slow |= (expansion.rows_per_column < FEW) | (promise > OVER * scale)
     is_full_batch = options.precondition and (state.is_full_batch or bool(is_slow[expansion.active].any()))
-    if is_full_batch or not (is_full or options.precondition):
+    shortfall = np.full_like(promise, _WORST_SHORTFALL)
+    if is_full:
+        shortfall = np.minimum(shortfall, 2 + (_TRUSTED_ROWS / (expansion.rows_per_column + 1e-9)) ** 2)
+    if is_exact := is_full_batch or not (is_full or options.precondition):
         promise = expansion.decrement(exact=True)
-    if is_full or is_full_batch or not options.precondition:
-        shortfall = np.where(expansion.is_trusted & is_full, _SHORTFALL[True], _SHORTFALL[False])
-        bound = np.fmin(bound, shortfall * promise)
-    narrower = np.where(promise < 5 * rounding, _NARROWING, 1.0)
-    width = np.maximum(narrower * state.width, 1e-12 * widest(expansion.problem, state.objective))
-    return replace(state, settled=settled(bound), promise=promise, width=width, is_full_batch=is_full_batch)
+    remaining = np.fmin(bound, shortfall * promise) if is_full or is_exact else bound
+    # Narrow the kinks once they hold up the fit; while they are fine enough, once they hold up the estimate.
+    is_blunt = np.where(rounding > _FINE * scale, promise, remaining / 2) < 5 * rounding * np.where(rounding > _FINE * scale, 1, HOLD)
+    width = np.maximum(np.where(is_blunt, _NARROWING, 1.0) * state.width, 1e-12 * widest(expansion.problem, state.objective))
+    return replace(state, settled=settled(remaining), promise=promise, width=width, is_full_batch=is_full_batch)
 
 
 def _judged(
@@ -159,7 +168,7 @@ def _judged(
     # A Newton step lowers the smoothed objective, so it stands even where the true one has risen.
     kept = better | ~active | (state.is_full_batch & np.isfinite(objective))
     cut = np.where(progress < 1, 0.5, np.where(progress < 1e3, 0.1, 1e-3))
-    width = state.width * (0.4 if state.epoch == 0 and options.precondition else 1.0)
+    width = state.width * (W1 if state.epoch == 0 and options.precondition else 1.0)
     return replace(
         state,
         model=choose(data, kept, trial, best),
@@ -223,5 +232,7 @@ def _plain_curvature(
     rows = slice(0, partition.n_rows, max(1, partition.n_rows // 1009))
     t = partition.targets(rows)
     level = xp.max(xp.mean(smooth.curvature(backend, b[:, None] + 0.0 * t, t), axis=1))
+    # Rows that lie off the curved stretch of the loss reach it during the epoch.
+    level = xp.maximum(level, LEVEL * xp.max(backend.zeros(1) + smooth.peak_curvature))
     weights = partition.weighted(backend.zeros((1, partition.n_rows)) + level)
     return curvatures.measure(partition, weights, [True], share, full, centred, cost)
