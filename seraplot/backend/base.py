@@ -115,9 +115,9 @@ class Backend:
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return self.xp.sum(matrix * matrix, axis=axis)
 
-    def gram(self, stack: Array) -> Array:
-        """`A Aᵀ` for each A of a stack (K, p, m)."""
-        return stack @ stack.mT
+    def triangle(self, stack: Array) -> Array:
+        """The R of each QR factorisation of a stack (K, m, p)."""
+        return self.xp.linalg.qr(stack)[1]
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
         """Solves with a stack (K, m, m) of positive definite matrices, for right sides (K, m)."""

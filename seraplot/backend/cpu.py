@@ -108,6 +108,9 @@ class NumpyBackend(Backend):
             return np.vecdot(matrix, matrix, axis=int(matrix.strides[0] > matrix.strides[1])).sum()
         return np.einsum({None: "i,i->", 0: "ij,ij->j", 1: "ij,ij->i"}[axis], matrix, matrix)
 
+    def triangle(self, stack: Array) -> Array:
+        return np.linalg.qr(stack, mode="r")
+
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
         factors = [_cholesky(matrix) for matrix in matrices]
         return lambda right: np.array(

@@ -19,6 +19,8 @@ _OFFSET_LIMIT = {True: 1e2, False: 1e4}  # keyed by single precision
 _SINGLE_STIFFNESS = 1e6
 # Mean squares of entries for which float32 neither overflows nor underflows in a fit.
 _SINGLE_RANGE = (1e-16, 1e16)
+# For data this small float64 is as fast.
+_ALWAYS_WIDE_ENTRIES = 2**16
 _SAMPLE_ENTRIES = 2**17
 _SAMPLE_ROWS = 64
 # Data that needs converting is converted once if it is this small, and a chunk at a time otherwise.
@@ -62,7 +64,8 @@ def prepare(
     is_offset = bool((abs(first.centre) > limit * np.where(first.spread > 0, first.spread, 1.0)).any())
     stiffness = cost * (1.0 if cost_is_mean else weight) * square_sum / data.n_rows**2
     in_range = _SINGLE_RANGE[0] < square_sum / max(1, data.stored) < _SINGLE_RANGE[1]
-    widen = is_offset or stiffness > _SINGLE_STIFFNESS or not in_range
+    is_tiny = data.stored <= _ALWAYS_WIDE_ENTRIES and not data.backend.accelerated
+    widen = is_tiny or is_offset or stiffness > _SINGLE_STIFFNESS or not in_range
     origin = Origin(
         first.centre if is_offset and centre_x and not data.is_sparse else None,
         first.y_centre if centre_y and abs(first.y_centre) > _OFFSET_LIMIT[True] * first.y_spread else 0.0,
@@ -131,9 +134,14 @@ def _count(partition: Partition) -> _Census:
     return _Census(square_sum, weight, centre, spread, float(y[count // 2]), float(y[-1] - y[0]))
 
 
+def widened(partition: Partition) -> Partition:
+    """The partition, read in float64."""
+    return _conditioned(partition, True, partition.source.shift, 0.0)
+
+
 def _conditioned(partition: Partition, widen: bool, shift: Array, y_shift: float) -> Partition:
     backend, source = partition.backend, partition.source
-    if widen:
+    if widen and (source.dtype != backend.xp.float64 or shift is not None):
         source = replace(source, dtype=backend.xp.float64, shift=shift)
     if not (source.is_direct or source.is_streamed) and source.matrix.stored <= _CONVERT_ONCE_ENTRIES:
         source = Source(source.whole(), backend, source.dtype)

@@ -19,7 +19,8 @@ from seraplot.solvers.problem import Model
 from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.stream import Stream
 
-_VECTORS = ("objective", "gain", "width", "progress", "promise", "settled")
+_VECTORS = ("objective", "gain", "width", "progress", "promise", "estimate", "damping")
+_FLAGS = ("is_full_batch", "idle", "is_widened")
 
 
 def fingerprint(data: Dataset) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def with_state(record: Record, backend: Backend, state: State, options: Options,
     run = {
         "batch_size": options.batch_size,
         "seed": options.seed,
-        "is_full_batch": state.is_full_batch,
+        **{name: getattr(state, name) for name in _FLAGS},
         "origin_y": origin.y,
     }
     return Record(
@@ -69,7 +70,11 @@ def read_state(record: Record, backend: Backend, options: Options, origin: Origi
 
     vectors = {name: arrays[f"state/{name}"].reshape(arrays["intercept"].shape) for name in _VECTORS}
     state = State(
-        model("model"), model("best"), epoch=int(run["epoch"]), is_full_batch=run["is_full_batch"], **vectors
+        model("model"),
+        model("best"),
+        epoch=int(run["epoch"]),
+        **vectors,
+        **{name: run[name] for name in _FLAGS},
     )
     return state, replace(options, batch_size=run["batch_size"], seed=run["seed"])
 

@@ -178,8 +178,12 @@ class SGD(LinearModel):
             save(state)
         if self.tol is None or state.has_converged(self.tol) or is_stalled():
             return Outcome(attributes(state))
-        shortfall = f"did not settle to tol={self.tol:g} within max_iter={self.max_iter} epochs. Raise max_iter or tol."
-        return Outcome(attributes(state), shortfall)
+        advice = f"within max_iter={self.max_iter} epochs. Raise max_iter or tol."
+        if state.is_stuck():
+            advice = (
+                "before round-off ended its progress. Raise tol or alpha, or scale the largest columns down."
+            )
+        return Outcome(attributes(state), f"did not settle to tol={self.tol:g} {advice}")
 
     def _learn_chunk(self, X: Any, y: Any, sample_weight: Any, classes: np.ndarray | None) -> Self:
         if self.early_stopping:

@@ -1,6 +1,7 @@
 """LinearSVC and LinearSVR."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from seraplot.estimators.parameters import explains_upper_c, one_of
 from seraplot.inputs.training import Training
 from seraplot.objectives.losses import Loss, Piecewise, classification_loss, regression_loss
 from seraplot.solvers.svm.task import Warm
-from seraplot.solvers.svm.solver import solve
+from seraplot.solvers.svm.solver import rounded, solve
 
 
 class _SVM(LinearModel):
@@ -54,8 +55,14 @@ class _SVM(LinearModel):
             for progress in solve(data, loss, c, centred, single=training.is_single, warm=warm, **limits):
                 gap = float(progress.gap.max())
                 history.add(objective=float(progress.objective.sum()), gap=gap, **data.traffic())
+        is_single = training.is_single
+        if is_single and not data.is_single:
+            # Data that needed float64 may need it in its coefficients too, for the gap to hold.
+            narrow = rounded(data, loss, c, progress)
+            if is_single := bool(narrow.gap.max() <= tol):
+                progress, history.entries[-1]["gap"] = narrow, (gap := float(narrow.gap.max()))
         n_iter, keeps_beta = len(history.entries), self.warm_start and progress.beta is not None
-        attributes = known | self._coefficients(training, progress.model, origin)
+        attributes = known | self._coefficients(replace(training, is_single=is_single), progress.model, origin)
         attributes |= {"n_iter_": n_iter, "history_": history.entries, "C_": c, "dual_gap_": gap}
         attributes["_beta"] = data.backend.to_host(progress.beta) if keeps_beta else None
         if gap <= tol:

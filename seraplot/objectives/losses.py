@@ -35,6 +35,10 @@ class Loss(ABC):
         return mean
 
     @property
+    def is_quadratic(self) -> bool:
+        return False
+
+    @property
     def has_kinks(self) -> bool:
         """Whether the pull can jump, or rise over a stretch that is short beside the residuals."""
         return False
@@ -91,6 +95,10 @@ class Piecewise(Loss):
     edge: Any
     softness: Any
     cap: float
+
+    @property
+    def is_quadratic(self) -> bool:
+        return not self.classifies and self.cap == math.inf and not self.edge
 
     @property
     def is_sharp(self) -> bool:

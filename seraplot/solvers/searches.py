@@ -24,7 +24,7 @@ def line_search(
     enough = 0.1 * xp.abs(first_slope)
     low = 0.0 * enough
     step, high, low_slope, high_slope = low + 1.0, low + float("inf"), first_slope, enough
-    for _ in range(trials):
+    for trial in range(trials):
         slope, curvature = derivatives(step)
         found = (xp.abs(slope) <= enough) | (first_slope >= 0.0)
         if is_done(found):
@@ -33,10 +33,14 @@ def line_search(
         low, low_slope = xp.where(short, step, low), xp.where(short, slope, low_slope)
         high, high_slope = xp.where(short, high, step), xp.where(short, high_slope, slope)
         newton = step - slope / (curvature + TINY)
+        # Where Newton's method leaves the bracket: a secant, or powers of ten while the scale is unknown.
         share = backend.clip(low_slope / (low_slope - high_slope - TINY), 0.1, 0.5)
         reach = xp.minimum(high, 8.0 * step)
-        inside = (newton > low + 1e-3 * (step - low)) & (newton < reach)
-        step = xp.where(found, step, xp.where(inside, newton, low + share * (reach - low)))
+        fallback = low + (share if trial < 3 else 0.5) * (reach - low)
+        if trial >= 3:
+            fallback = xp.where(reach > 4.0 * low, xp.sqrt(reach * xp.maximum(low, 1e-6 * reach)), fallback)
+        inside = (newton > low + 1e-3 * (step - low)) & (newton < reach) & (trial % 4 != 3)
+        step = xp.where(found, step, xp.where(inside, newton, fallback))
     return xp.where(found, step, low)
 
 

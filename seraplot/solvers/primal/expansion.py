@@ -22,7 +22,7 @@ from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
 
 _CG_REDUCTION = 0.01
 _CG_LIMIT = 200
-_LINE_TRIALS = 40
+_LINE_TRIALS = 80
 _COPIED_SHARE = 0.3
 
 
@@ -50,19 +50,28 @@ class Expansion:
     """The gradient and the Hessian of `problem` at `model`, with `smooth` in place of its loss.
 
     `scores` is the row state that `evaluate` returned. Full Hessians are built for `active` outputs.
+    With `damping` (K,), no row counts for less than that share of the loss's peak curvature.
     """
 
     def __init__(
-        self, data: Dataset, problem: Problem, smooth: Loss, model: Model, scores: Any, active: np.ndarray
+        self,
+        data: Dataset,
+        problem: Problem,
+        smooth: Loss,
+        model: Model,
+        scores: Any,
+        active: np.ndarray,
+        damping: np.ndarray | None = None,
     ) -> None:
         self.data, self.problem, self.smooth, self.model, self.active = data, problem, smooth, model, active
-        self.rows, sums = data.update(_differentiate, problem.loss, smooth, state=scores)
+        least = None if damping is None else data.backend.asarray(damping[:, None]) * smooth.peak_curvature
+        self.rows, sums = data.update(_differentiate, problem.loss, smooth, least, state=scores)
         pull_w, small = summed(sums)
         # The gradient of the loss alone.
         self.loss_gw, self.gb = -problem.cost * pull_w, -problem.cost * small[0, :]
-        _, rounding, mass, mass_of_squares, self._curved = data.backend.to_host(small)
+        _, pull_size, rounding, mass, mass_of_squares, self._curved = data.backend.to_host(small)
         # The duality gap that smoothing leaves even where the smoothed gradient vanishes.
-        self.rounding = problem.cost * rounding
+        self.rounding, self.pull_size = problem.cost * rounding, problem.cost * pull_size
         # With many curved rows for each column, the objective is close to its quadratic model.
         self.rows_per_column = mass * mass / ((data.n_columns + 1) * mass_of_squares + TINY)
 
@@ -74,32 +83,32 @@ class Expansion:
         args = (self.active.tolist(), share, curvatures.fits_full(data), problem.fit_intercept, problem.cost)
         curvature = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
         damping = curvatures.sampling_damping(data.n_columns, quota) * (self._curved > quota)
-        l2, damping = problem.penalty.l2, backend.asarray(damping[:, None])
-        return Metric(backend, curvature, l2, problem.fit_intercept, damping, self.active.tolist())
+        return Metric(
+            backend,
+            curvature,
+            problem,
+            data.is_single,
+            backend.asarray(damping[:, None]),
+            self.active.tolist(),
+        )
 
     @functools.cached_property
     def gradient(self) -> Array:
         """The centred gradient in w of the loss and the L2 penalty."""
         return self.metric.centre(self.loss_gw + self.problem.penalty.l2 * self.model.w, self.gb)
 
-    def gap_bound(self) -> np.ndarray:
-        """The most that the smoothed objective can still fall, from the L2 penalty's strong convexity."""
-        backend, penalty, w = self.data.backend, self.problem.penalty, self.model.w
-        if not penalty.l2:
-            return np.full(len(self.active), np.inf)
-        slope = self.gradient
-        if penalty.l1:
-            shrunk = soft_threshold(backend, slope, penalty.l1)
-            slope = backend.xp.where(w == 0.0, shrunk, slope + backend.xp.copysign(0.0 * w + penalty.l1, w))
-        return backend.to_host(0.5 * (backend.dots(slope, slope) / penalty.l2 + self._intercept_decrement))
+    @property
+    def is_exact(self) -> bool:
+        """Whether the Newton step solves the quadratic model to round-off."""
+        return self.metric.curvature.is_full and not (self._is_sampled or self.problem.penalty.l1)
 
     def decrement(self, exact: bool) -> np.ndarray:
         """What a Newton step would gain: in the metric alone, or with the Hessian of all rows if `exact`."""
         slope = self._newton[1] if exact else self._estimated[1]
         return -0.5 * self.data.backend.to_host(slope)
 
-    def newton_step(self) -> Model:
-        """The model after a Newton step over all rows, with a line search."""
+    def newton_step(self) -> tuple[Model, np.ndarray]:
+        """The model after a Newton step over all rows, and the length that the line search gave it."""
         data, backend, xp = self.data, self.data.backend, self.data.backend.xp
         (direction, first_slope), model, problem = self._newton, self.model, self.problem
         l2, l1 = problem.penalty.l2, problem.penalty.l1
@@ -117,14 +126,16 @@ class Expansion:
 
         first_slope = first_slope * backend.asarray(self.active.astype(float))
         step = line_search(backend, derivatives, first_slope, _LINE_TRIALS, _all(xp))
-        return Model(model.w + step[:, None] * direction.w, model.b + step * direction.b)
+        return Model(model.w + step[:, None] * direction.w, model.b + step * direction.b), backend.to_host(
+            step
+        )
 
     @property
     def _is_sampled(self) -> bool:
         return bool((self._curved[self.active] > curvatures.sample_size(self.data)).any())
 
     @functools.cached_property
-    def _intercept_decrement(self) -> Array:
+    def intercept_decrement(self) -> Array:
         return self.gb * self.gb * self.metric.intercept_gain
 
     @functools.cached_property
@@ -158,7 +169,7 @@ class Expansion:
 
     def _completed(self, dw: Array) -> tuple[Model, Array]:
         backend, xp, w, l1 = self.data.backend, self.data.backend.xp, self.model.w, self.problem.penalty.l1
-        slope = backend.dots(self.gradient, dw) - self._intercept_decrement
+        slope = backend.dots(self.gradient, dw) - self.intercept_decrement
         if l1:
             slope = slope + l1 * xp.sum(xp.abs(w + dw) - xp.abs(w), axis=1)
         return Model(dw, self.metric.intercept_step(dw, -self.gb)), slope
@@ -175,30 +186,41 @@ def _all(xp: Any) -> Any:
 
 
 def _differentiate(
-    partition: Partition, scores: Array, loss: Loss, smooth: Loss
+    partition: Partition, scores: Array, loss: Loss, smooth: Loss, least: Array
 ) -> tuple[RowTerms, tuple[Array, Array]]:
     backend, xp = partition.backend, partition.backend.xp
 
     def differentiate(X: Matrix, rows: slice) -> tuple[Array, Array, tuple[Array, Array]]:
         f, t = scores[:, rows], partition.targets(rows)
-        pull, curvature = (
-            smooth.pull(backend, f, t),
-            partition.weighted(smooth.curvature(backend, f, t), rows),
-        )
+        pull, curvature = smooth.pull(backend, f, t), smooth.curvature(backend, f, t)
+        curvature = partition.weighted(curvature if least is None else xp.maximum(curvature, least), rows)
         mass = xp.sum(curvature, axis=1)
         rounding = 0.0 * mass
         if isinstance(loss, Piecewise) and loss.has_kinks:
             rounding = xp.sum(partition.weighted(loss.row_gap(backend, f, t, pull), rows), axis=1)
         pull = partition.weighted(pull, rows)
         curved = backend.floats(xp.count_nonzero(curvature > 0.0, axis=1))
-        small = xp.stack([xp.sum(pull, axis=1), rounding, mass, backend.dots(curvature, curvature), curved])
+        small = xp.stack(
+            [
+                xp.sum(pull, axis=1),
+                xp.sqrt(backend.dots(pull, pull)),
+                rounding,
+                mass,
+                backend.dots(curvature, curvature),
+                curved,
+            ]
+        )
         return pull, curvature, (X.combine(pull), small)
 
     pulls, bends, sums = zip(*partition.source.over_chunks(differentiate), strict=True)
-    return RowTerms(scores, joined(backend, list(pulls)), joined(backend, list(bends)), partition), summed(sums)
+    return RowTerms(scores, joined(backend, list(pulls)), joined(backend, list(bends)), partition), summed(
+        sums
+    )
 
 
-def _curvature(partition: Partition, terms: RowTerms, active: list[bool], share: float, full: bool, *rest: Any) -> Curvature:
+def _curvature(
+    partition: Partition, terms: RowTerms, active: list[bool], share: float, full: bool, *rest: Any
+) -> Curvature:
     rows = (partition, terms.curvatures) if full else terms.curved
     return curvatures.measure(*rows, active, share, full, *rest)
 

@@ -4,10 +4,12 @@ import functools
 
 from seraplot.backend.base import Array, Backend
 from seraplot.solvers.primal.curvature import Curvature
+from seraplot.solvers.problem import Problem
 from seraplot.solvers.searches import TINY
 
-# Keeps duplicated and constant columns invertible without a penalty.
-_RIDGE = 1e-12
+# Keeps round-off in the gradient from moving duplicated and constant columns far, where no penalty does.
+_RIDGE = {True: 1e-6, False: 1e-12}  # keyed by single precision
+_PENALISED_RIDGE = 1e-14
 
 
 class Metric:
@@ -21,20 +23,24 @@ class Metric:
         self,
         backend: Backend,
         curvature: Curvature,
-        l2: float,
-        fit_intercept: bool,
+        problem: Problem,
+        single: bool,
         damping: Array = 0.0,
         active: list[bool] | None = None,
     ) -> None:
         self.backend, self.curvature, self.mean = backend, curvature, curvature.mean
         self._active = active
         spread = curvature.diagonal(backend)
-        self._extra = (_RIDGE + damping) * spread + l2 if curvature.is_full else l2
+        l2 = problem.penalty.l2
+        ridge = _PENALISED_RIDGE if l2 else _RIDGE[single]
+        self._extra = (ridge + damping) * spread + l2 if curvature.is_full else l2
         if not l2:  # a column that no row curves still gets a finite step, for the line search to shorten
-            least = 1e-20 * curvature.mass[:, None] * (self.mean * self.mean)
+            least = ridge * curvature.mass[:, None] * (self.mean * self.mean)
             self._extra = self._extra + least + backend.floats(spread + least == 0.0)
         self.diagonal = spread + self._extra
-        self.intercept_gain = float(fit_intercept) / (curvature.mass + backend.floats(curvature.mass < TINY))
+        self.intercept_gain = float(problem.fit_intercept) / (
+            curvature.mass + backend.floats(curvature.mass < TINY)
+        )
         self._inverse: Array = None
 
     @functools.cached_property

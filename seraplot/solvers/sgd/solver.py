@@ -13,9 +13,10 @@ from dataclasses import replace
 import numpy as np
 
 from seraplot.backend.base import Array
+from seraplot.data.census import widened
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
-from seraplot.objectives.losses import Loss, Piecewise
+from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
 from seraplot.solvers.primal import curvature as curvatures
 from seraplot.solvers.primal.expansion import Expansion
@@ -24,29 +25,21 @@ from seraplot.solvers.problem import Baseline, Model, Problem, baseline, choose,
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.steps import Preconditioner, Sweep, sweep_anchored, sweep_rows
+from seraplot.solvers.sgd.verdict import assessed, judged, redamped, widest
 
 # Objectives below this share of the constant model's count as that share. Keyed by single precision.
 FLOOR = {True: 1e-4, False: 1e-6}
-# With the default tol of 1e-3, a run stops at an estimated 0.5% from the optimum at most.
-_ESTIMATE_SLACK = 5.0
-# The distance to the optimum is at most this many times what a Newton step promises, and about twice
-# that promise where there are more curved rows for each column than this.
-_WORST_SHORTFALL, _TRUSTED_ROWS = 100.0, 6.0
-PB = 8
-_FINE = 2e-3
-FEW, OVER, HOLD, W0, W1, LEVEL = 4, 0.25, 0.1, 1.4, 0.4, 0.5
-# Minibatch epochs go on while each cuts that promise to this share.
-_WORTHWHILE = 0.25
 _STEPS_PER_EPOCH = 14
 _LONGEST_STEP = 0.8
-_NARROWING = 0.3
+# The first epoch rounds kinks over this share of the widest stretch, and the second over this share of that.
+_FIRST_WIDTH, _SECOND_WIDTH, _WARM_WIDTH = 0.7, 0.4, 0.2
 
 
 def default_batch_size(data: Dataset) -> int:
     """Few, large steps: a step's fixed cost is a dozen array calls and as many passes over w."""
     n_rows = max(data.sizes)
     per_row = max(1.0, data.stored / data.n_rows)
-    size = max(n_rows // _STEPS_PER_EPOCH, 128, int(PB * data.n_columns / per_row))
+    size = max(n_rows // _STEPS_PER_EPOCH, 128, int(8 * data.n_columns / per_row))
     if not data.backend.accelerated:
         size = min(size, max(1024, int(max(2**19, 8 * data.n_columns) / per_row)))
     return min(size, n_rows)
@@ -64,121 +57,66 @@ def pose(
 def start(
     data: Dataset, problem: Problem, constant: Baseline, options: Options, model: Model | None
 ) -> State:
-    """The state before the first epoch: from `model` if there is one."""
+    """The state before the first epoch: from `model` where there is one that beats the constant model."""
+    first, objective = constant.model(data), problem.cost * constant.loss
     ones = np.ones(data.n_outputs)
-    objective, width = problem.cost * constant.loss, W0 * ones
-    first = constant.model(data)
+    share = _FIRST_WIDTH * ones
     if model is not None:
         warm = evaluate(data, problem, model)[1]
-        first, width = choose(data, warm < objective, model, first), np.where(warm < objective, 0.5, width)
-        objective = np.minimum(warm, objective)
+        first, share = (
+            choose(data, warm < objective, model, first),
+            np.where(warm < objective, _WARM_WIDTH, share),
+        )
+        objective = np.fmin(warm, objective)
     elif not options.precondition:
         first = replace(first, b=0.0 * first.b)
         objective = evaluate(data, problem, first)[1]
-    if not problem.loss.classifies:
-        width = width / 2 * widest(problem, objective)
-    return State(first, first, objective, 0, ones, width, np.inf * ones, np.inf * ones, np.inf * ones, False)
-
-
-def widest(problem: Problem, objective: np.ndarray) -> np.ndarray:
-    """The most that a kink is worth rounding: about twice the typical residual."""
-    loss = problem.loss
-    if loss.classifies or not (isinstance(loss, Piecewise) and loss.has_kinks):
-        return np.full_like(objective, 2.0)
-    return 2 * (np.maximum(objective, problem.floor) / loss.cap + loss.edge)
+    width, unknown = share * widest(problem, objective), np.inf * ones
+    return State(first, first, objective, 0, ones, width, unknown, unknown, unknown, 0.0 * ones)
 
 
 def epochs(
     data: Dataset, problem: Problem, options: Options, state: State, max_iter: int, tol: float | None
 ) -> Iterator[State]:
     """The state after each epoch, and once more if the run is then found to have converged."""
-    scores, is_cold = None, state.epoch == 0 and not bool(data.backend.xp.any(state.model.w != 0.0))
-    while not state.has_converged(tol):
-        active = np.ones(data.n_outputs, bool) if tol is None else state.settled > tol
-        may_stop = tol is not None and state.epoch > 0 and bool((state.progress[active] <= tol).all())
+    backend, scores = data.backend, None
+    is_cold = state.epoch == 0 and not bool(backend.xp.any(state.model.w != 0.0))
+    while not (state.has_converged(tol) or (tol is not None and state.is_stuck())):
+        active = state.unsettled(tol)
+        may_stop = tol is not None and bool((state.progress[active] <= tol).all())
         if state.epoch >= max_iter and not may_stop:
             return
-        smooth = problem.loss.smoothed(data.backend, data.backend.asarray(state.width[:, None]))
-        expansion = None
+        if state.is_widened and data.is_single:
+            data, scores = data.derive(widened), None
+        smooth, expansion = problem.loss.smoothed(backend, backend.asarray(state.width[:, None])), None
+        # The first epoch needs the full gradient only to keep several partitions together.
         if may_stop or (options.precondition and not (is_cold and len(data.sizes) == 1)):
             scores = evaluate(data, problem, state.model)[0] if scores is None else scores
             expansion = Expansion(data, problem, smooth, state.model, scores, active)
-            state = _assessed(state, expansion, options, tol)
+            state = assessed(state, expansion, options, tol)
             if state.has_converged(tol):
                 yield state
             if state.has_converged(tol) or state.epoch >= max_iter:
                 return
-            expansion.active = active = active if tol is None else state.settled > tol
+            expansion.active = active = state.unsettled(tol)
         if expansion is not None and state.is_full_batch:
-            trial = expansion.newton_step()
+            # Without an L2 penalty, too few curved rows leave directions that nothing holds.
+            if state.damping[active].any() and not problem.penalty.l2:
+                expansion = Expansion(data, problem, smooth, state.model, scores, active, state.damping)
+            trial, step = expansion.newton_step()
+            state = replace(
+                state, damping=redamped(state.damping, step), is_widened=state.is_widened or state.idle > 1
+            )
         else:
             trial = _minibatch_epoch(data, problem, options, state, smooth, expansion, is_cold)
+        if is_cold and options.precondition:
+            state = replace(state, width=_SECOND_WIDTH * state.width)
         trial = choose(data, active, trial, state.model)
         del expansion, scores  # their row state would double the memory of the next pass
         scores, objective = evaluate(data, problem, trial)
-        state = _judged(data, problem, options, state, trial, objective, active)
+        state = judged(data, problem, state, trial, objective, active, tol)
         scores, is_cold = scores if state.model is trial else None, False
         yield state
-
-
-def _assessed(state: State, expansion: Expansion, options: Options, tol: float | None) -> State:
-    """Estimate the distance to the optimum, and choose the kind of epoch and the width that follow."""
-    scale, rounding = np.maximum(state.objective, expansion.problem.floor), expansion.rounding
-
-    def settled(remaining: np.ndarray) -> np.ndarray:
-        estimate = (rounding + remaining) / scale
-        known = np.fmin(estimate, np.maximum(state.progress, estimate / _ESTIMATE_SLACK))
-        return np.where(expansion.active & (state.epoch > 0), known, state.settled)
-
-    bound = expansion.gap_bound()
-    if (proven := replace(state, settled=settled(bound))).has_converged(tol):
-        return proven
-    promise, is_full = expansion.decrement(exact=False), expansion.metric.curvature.is_full
-    # Minibatches have stopped paying, were undone, are too few for the columns, or would follow
-    # a metric that promises more than there is.
-    is_slow = ((promise > _WORTHWHILE * state.promise) & (promise > rounding)) | (state.gain < 1)
-    if is_full and state.epoch:
-        is_slow |= (expansion.rows_per_column < FEW) | (promise > OVER * scale)
-    is_full_batch = options.precondition and (state.is_full_batch or bool(is_slow[expansion.active].any()))
-    shortfall = np.full_like(promise, _WORST_SHORTFALL)
-    if is_full:
-        shortfall = np.minimum(shortfall, 2 + (_TRUSTED_ROWS / (expansion.rows_per_column + 1e-9)) ** 2)
-    if is_exact := is_full_batch or not (is_full or options.precondition):
-        promise = expansion.decrement(exact=True)
-    remaining = np.fmin(bound, shortfall * promise) if is_full or is_exact else bound
-    # Narrow the kinks once they hold up the fit; while they are fine enough, once they hold up the estimate.
-    is_blunt = np.where(rounding > _FINE * scale, promise, remaining / 2) < 5 * rounding * np.where(rounding > _FINE * scale, 1, HOLD)
-    width = np.maximum(np.where(is_blunt, _NARROWING, 1.0) * state.width, 1e-12 * widest(expansion.problem, state.objective))
-    return replace(state, settled=settled(remaining), promise=promise, width=width, is_full_batch=is_full_batch)
-
-
-def _judged(
-    data: Dataset,
-    problem: Problem,
-    options: Options,
-    state: State,
-    trial: Model,
-    objective: np.ndarray,
-    active: np.ndarray,
-) -> State:
-    """The state after an epoch that ended at `trial`."""
-    better = objective <= state.objective
-    best, lowest = choose(data, better, trial, state.best), np.where(better, objective, state.objective)
-    progress = np.nan_to_num(abs(state.objective - objective) / np.maximum(lowest, problem.floor), nan=np.inf)
-    # A Newton step lowers the smoothed objective, so it stands even where the true one has risen.
-    kept = better | ~active | (state.is_full_batch & np.isfinite(objective))
-    cut = np.where(progress < 1, 0.5, np.where(progress < 1e3, 0.1, 1e-3))
-    width = state.width * (W1 if state.epoch == 0 and options.precondition else 1.0)
-    return replace(
-        state,
-        model=choose(data, kept, trial, best),
-        best=best,
-        objective=lowest,
-        epoch=state.epoch + 1,
-        gain=np.where(kept, np.minimum(1.0, 1.2 * state.gain), np.maximum(cut * state.gain, TINY)),
-        width=np.minimum(width, widest(problem, lowest)),
-        progress=progress,
-    )
 
 
 def _minibatch_epoch(
@@ -220,9 +158,7 @@ def first_metric(data: Dataset, problem: Problem, smooth: Loss, model: Model) ->
     share, full = min(1.0, quota / data.n_rows), curvatures.fits_full(data)
     parts = data.map(_plain_curvature, smooth, model.b, share, full, problem.fit_intercept, problem.cost)
     damping = curvatures.sampling_damping(data.n_columns, min(quota, data.n_rows))
-    return Metric(
-        backend, curvatures.merged(backend, parts), problem.penalty.l2, problem.fit_intercept, damping
-    )
+    return Metric(backend, curvatures.merged(backend, parts), problem, data.is_single, damping)
 
 
 def _plain_curvature(
@@ -233,6 +169,6 @@ def _plain_curvature(
     t = partition.targets(rows)
     level = xp.max(xp.mean(smooth.curvature(backend, b[:, None] + 0.0 * t, t), axis=1))
     # Rows that lie off the curved stretch of the loss reach it during the epoch.
-    level = xp.maximum(level, LEVEL * xp.max(backend.zeros(1) + smooth.peak_curvature))
+    level = xp.maximum(level, 0.5 * xp.max(backend.zeros(1) + smooth.peak_curvature))
     weights = partition.weighted(backend.zeros((1, partition.n_rows)) + level)
     return curvatures.measure(partition, weights, [True], share, full, centred, cost)

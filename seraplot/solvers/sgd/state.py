@@ -6,6 +6,10 @@ import numpy as np
 
 from seraplot.solvers.problem import Model
 
+# With the default tol of 1e-3, a run stops at an estimated 0.5% from the optimum at most.
+_ESTIMATE_SLACK = 5.0
+_PATIENCE = 50
+
 
 @dataclass(frozen=True)
 class Options:
@@ -29,8 +33,21 @@ class State:
     width: np.ndarray  # over which kinks are rounded
     progress: np.ndarray  # how much the last epoch changed the objective, relative to it
     promise: np.ndarray  # what a Newton step promised before the last epoch
-    settled: np.ndarray  # the smallest `tol` that is known to be met
-    is_full_batch: bool
+    estimate: np.ndarray  # of the distance to the optimum, relative to the objective
+    damping: np.ndarray  # of Newton steps: the share of the peak curvature that every row is given
+    is_full_batch: bool = False
+    idle: int = 0  # Newton steps in a row that gained nothing
+    is_widened: bool = False  # whether float32 has proved too coarse
+
+    def unsettled(self, tol: float | None) -> np.ndarray:
+        """Which outputs must go on: an epoch could gain `tol`, and the last did or the optimum is far."""
+        if tol is None:
+            return np.ones(len(self.estimate), bool)
+        return (self.estimate > tol) & ((self.progress > tol) | (self.estimate > _ESTIMATE_SLACK * tol))
 
     def has_converged(self, tol: float | None) -> bool:
-        return tol is not None and bool((self.settled <= tol).all())
+        return not self.unsettled(tol).any()
+
+    def is_stuck(self) -> bool:
+        """Whether round-off keeps further epochs from gaining anything."""
+        return self.idle >= _PATIENCE

@@ -110,7 +110,9 @@ class _MetricSteps:
         # A short last batch counts for what it holds.
         share = 1.0 / (max(X.n_rows, sweep.options.batch_size / 2) * sweep.mean_weight)
         own_pull = partition.weighted(sweep.loss.pull(backend, f, t), rows)
-        pull = (own_pull if self.anchor is None else own_pull - backend.select(self.anchor_pulls, rows)) * -share
+        pull = (
+            own_pull if self.anchor is None else own_pull - backend.select(self.anchor_pulls, rows)
+        ) * -share
         gw, gb = X.combine(pull), xp.sum(pull, axis=1)
         if self.anchor is not None:
             gw += self.anchor.w
@@ -131,8 +133,11 @@ class _MetricSteps:
         change = direction.scores(X)
         # A secant over the whole step also sees the rows that only begin to curve on the way.
         far_pull = partition.weighted(sweep.loss.pull(backend, f - longest[:, None] * change, t), rows)
-        bend = backend.dots(far_pull - own_pull, change) * (share / longest) + penalty.l2 * backend.dots(dw, dw)
-        step = xp.minimum(longest, (descent + gb * gb * metric.intercept_gain) / (xp.abs(bend) + TINY))
+        near = backend.dots(partition.weighted(sweep.loss.curvature(backend, f, t), rows) * change, change)
+        bend = share * xp.maximum(
+            near, backend.dots(far_pull - own_pull, change) / longest
+        ) + penalty.l2 * backend.dots(dw, dw)
+        step = xp.minimum(longest, (descent + gb * gb * metric.intercept_gain) / (bend + TINY))
         if penalty.l1:
             reach = step[:, None] / metric.diagonal
             w = soft_threshold(backend, model.w - reach * gw, reach * penalty.l1)

@@ -20,6 +20,7 @@ from seraplot.solvers.problem import Model, Problem, choose, evaluate
 from seraplot.solvers.sgd import solver
 from seraplot.solvers.sgd.state import Options
 from seraplot.solvers.sgd.steps import Preconditioner, Sweep, sweep_rows
+from seraplot.solvers.sgd.verdict import widest
 
 # Inverting a metric for every row of a stream is affordable up to this many columns.
 _ALWAYS_FULL = 128
@@ -55,9 +56,7 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
     typical = before if stream.objective is None else stream.objective + recent * (before - stream.objective)
     maturity = min(1.0, _SETTLING_BATCHES * max(options.batch_size, 4 * min(data.n_columns, 100)) / rows_seen)
     width = (
-        solver.widest(problem, np.minimum(typical, 3 * before) if n_rows > 100 else typical)
-        * 0.5
-        * maturity**0.25
+        widest(problem, np.minimum(typical, 3 * before) if n_rows > 100 else typical) * 0.5 * maturity**0.25
     )
     smooth = (
         problem.loss.smoothed(backend, backend.asarray(width[:, None]))
@@ -76,7 +75,7 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
             assert stream.curvature is not None
             if stream.metric is None:
                 damping = curvatures.sampling_damping(data.n_columns, stream.rows_measured)
-                metric = Metric(backend, stream.curvature, problem.penalty.l2, problem.fit_intercept, damping)
+                metric = Metric(backend, stream.curvature, problem, data.is_single, damping)
                 stream = replace(stream, metric=metric)
             assert stream.metric is not None
             stable = options.batch_size / (options.batch_size + 2 * stream.metric.dimension)

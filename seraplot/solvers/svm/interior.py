@@ -5,136 +5,166 @@ same shapes and no branch, so blocks of one size are solved as a stack.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from seraplot.backend.base import Array
+from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Dense
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.block import Block, Point
 
 _MAX_STEPS = 150
 _TO_BOUNDARY = 0.99
+_REFINEMENTS = 2
 
 
-def interior_steps(blocks: list[Block], starts: list[Point]) -> Iterator[list[Point]]:
-    """The point of each block after each step."""
+def interior_steps(blocks: list[Block], starts: list[Point], careful: bool) -> Iterator[list[Point]]:
+    """The point of each block after each step. `careful` steps cost more, and lose half as many digits."""
     if blocks[0].X.n_columns > blocks[0].X.n_rows and len(blocks) == 1:
-        return _in_row_space(blocks[0], starts[0])
-    return _steps(blocks, starts)
+        return _in_row_space(blocks[0], starts[0], careful)
+    return _Stack(blocks, starts, careful).steps()
 
 
-def _in_row_space(block: Block, start: Point) -> Iterator[list[Point]]:
+def _in_row_space(block: Block, start: Point, careful: bool) -> Iterator[list[Point]]:
     """w lies in the span of the rows and of v, so a wide block is a square one in a basis of that span."""
     backend, xp = block.backend, block.backend.xp
     spanning = xp.concat([block.X.dense() - block.mean, (block.v - block.s * block.mean)[None, :]])
     basis, coordinates = xp.linalg.qr(spanning.T)
     square = replace(block, X=Dense(coordinates[:, :-1].T, backend), v=coordinates[:, -1])
-    for (point,) in _steps([square], [replace(start, w=start.w @ basis, b=start.b + block.mean @ start.w)]):
+    stack = _Stack([square], [replace(start, w=start.w @ basis, b=start.b + block.mean @ start.w)], careful)
+    for (point,) in stack.steps():
         w = basis @ point.w
         yield [replace(point, w=w, b=point.b - block.mean @ w)]
 
 
-def _steps(blocks: list[Block], starts: list[Point]) -> Iterator[list[Point]]:
-    first, backend, xp = blocks[0], blocks[0].backend, blocks[0].backend.xp
-    (m, p), count = (first.X.n_rows, first.X.n_columns), len(blocks)
+class _Stack:
+    """The iterate of K blocks. Arrays are (K, ·), or (2, K, ·) for the two bounds of each variable.
 
-    def stack(arrays: list[Array]) -> Array:
-        return arrays[0][None, ...] if len(arrays) == 1 else xp.stack(arrays)
+    `x` is (w, score of the mean row), and `A` the centred rows with a column of ones, transposed.
+    The dual variables `a` lie in `[0, cap]`. Without an edge there is one for each row, `β = lo + a`;
+    with one there are two side by side, `β = a₁ − a₂`.
+    """
 
-    # A = [X − mean, 1]ᵀ, and x = (w, b + mean·w). Without an intercept the last row is zero.
-    owners = blocks[:1] if all(block.X is first.X for block in blocks) else blocks
-    A, means = backend.zeros((len(owners), p + 1, m)), stack([block.mean for block in owners])
-    for k, block in enumerate(owners):
-        A[k, :p, :] = (block.X.dense() - block.mean).T
-    A[:, p, :] = float(first.has_intercept)
-    w, s = stack([start.w for start in starts]), backend.asarray([block.s for block in blocks])[:, None]
-    b = stack([start.b for start in starts]) + backend.dots(w, means)
-    x = xp.concat([w, b[:, None]], axis=1)[:, None, :]
-    outside = xp.concat([stack([block.v for block in blocks]) - s * means, s * first.has_intercept], axis=1)
-    outside, linear = outside[:, None, :], [block.linear for block in blocks]
-    penalised = backend.asarray([1.0] * p + [0.0 if first.has_intercept else 1.0])
-    ridge, lift = backend.eye(p + 1) * penalised, 1.0 + 1e-13 * backend.eye(p + 1)
+    def __init__(self, blocks: list[Block], starts: list[Point], careful: bool) -> None:
+        first, backend, xp = blocks[0], blocks[0].backend, blocks[0].backend.xp
+        self.blocks, self.backend, self.careful = blocks, backend, careful
+        self.m, self.p, self.edge = first.X.n_rows, first.X.n_columns, first.edge
+        m, p = self.m, self.p
 
-    # β = Σ sign · a over one part for the hinge and two for the tube, each with 0 ≤ a ≤ cap.
-    t, lo, hi = (stack([getattr(block, name) for block in blocks])[:, None, :] for name in ("t", "lo", "hi"))
-    has_parts = bool(first.edge)
-    if has_parts:
-        sign, cap, base = backend.asarray([[1.0], [-1.0]]), xp.concat([hi, hi], axis=1), 0.0
-    else:  # a single part that runs from `lo`, so that the signs cost nothing
-        sign, cap, base = 1.0, hi - lo, lo
-    size = cap.shape[1] * m
+        def stack(arrays: list[Array]) -> Array:
+            return arrays[0][None, ...] if len(arrays) == 1 else xp.stack(arrays)
 
-    def signed(values: Array) -> Array:
-        return values * sign if has_parts else values
+        owners = blocks[:1] if all(block.X is first.X for block in blocks) else blocks
+        self.means, A = stack([block.mean for block in owners]), backend.zeros((len(owners), p + 1, m))
+        for k, block in enumerate(owners):
+            A[k, :p, :] = (block.X.dense() - block.mean).T
+        A[:, p, :] = float(first.has_intercept)
+        self.A, self.shared = A, A[0, ...] if len(owners) == 1 else None
+        w, s = stack([start.w for start in starts]), backend.asarray([[block.s] for block in blocks])
+        self.x = xp.concat([w, (stack([start.b for start in starts]) + backend.dots(w, self.means))[:, None]], axis=1)
+        v = stack([block.v for block in blocks]) - s * self.means
+        self.outside = xp.concat([v, s * float(first.has_intercept)], axis=1)
+        self.penalised = backend.asarray([1.0] * p + [float(not first.has_intercept)])
+        self.ridge, self.lift = backend.eye(p + 1) * self.penalised, 1.0 + 1e-14 * backend.eye(p + 1)
 
-    def combined(values: Array) -> Array:
-        return values[:, :1, :] - values[:, 1:, :] if has_parts else values
+        t, self.lo, hi = (stack([getattr(block, name) for block in blocks]) for name in ("t", "lo", "hi"))
+        self.cap = xp.concat([hi, hi], axis=1) if self.edge else hi - self.lo
+        self.violation = self._spread(t - self._scores(self.x)) - self.edge
+        self.sides = backend.asarray([[[1.0]], [[-1.0]]])
+        # The distance of each variable from its two bounds, and their multipliers.
+        self.slack = xp.stack([0.5 * self.cap, 0.5 * self.cap])
+        typical = xp.sum(xp.abs(self.violation), axis=1, keepdims=True) / self.cap.shape[1] + 1e-12
+        self.price = xp.maximum(-self.sides * self.violation, 0.0) + typical
 
-    def totals(left: Array, right: Array) -> Array:
-        return backend.dots(xp.reshape(left, (count, -1)), xp.reshape(right, (count, -1)))
+    def steps(self) -> Iterator[list[Point]]:
+        for _ in range(_MAX_STEPS):
+            points, is_live = self.measure()
+            yield points
+            if not any(is_live):
+                return
+            self.step(is_live)
 
-    violation = signed(t - x @ A) - first.edge
-    # slack[:, 0] is a, slack[:, 1] is cap − a, and `price` holds their multipliers.
-    opposite = backend.asarray([1.0, -1.0])[:, None, None]
-    slack = xp.stack([0.5 * cap, 0.5 * cap], axis=1)
-    typical = xp.mean(xp.abs(violation), axis=(1, 2), keepdims=True) + 1e-12
-    price = xp.maximum(-opposite * violation[:, None, ...], 0.0) + typical[:, None, ...]
-
-    for _ in range(_MAX_STEPS):
-        beta = combined(slack[:, 0, ...]) + base
-        residual = outside + beta @ A.mT - penalised * x
-        # The gap of the box, of w against Xᵀβ, and of the equality.
-        loss = totals(cap, xp.maximum(violation, 0.0))
-        box_gap = loss - totals(slack[:, 0, ...], violation)
-        if not has_parts:
-            loss = loss + totals(lo, violation)
-        products = slack * price
-        complementarity = totals(slack, price)
-        penalty = totals(0.5 * penalised * x - outside, x)
-        missing = totals(residual * penalised, residual)
+    def measure(self) -> tuple[list[Point], list[bool]]:
+        """Each block's point, and whether round-off leaves it room for another step."""
+        backend, xp, dots, p = self.backend, self.backend.xp, self.backend.dots, self.p
+        a, w = self.slack[0, ...], self.x * self.penalised
+        beta = self._gathered(a) if self.edge else self.lo + a
+        self.residual = self.outside + self._combine(beta) - w
+        loss = dots(self.cap, xp.maximum(self.violation, 0.0))
         sums = backend.read(
-            loss + penalty, box_gap + 0.5 * missing, residual[:, 0, p], complementarity
-        ).T.tolist()
-        w = x[:, 0, :p]
-        b = x[:, 0, p] - backend.dots(w, means)
-        yield [
-            Point(w[k, :], b[k], beta[k, 0, :], primal + linear[k], gap + 1e-2 * abs(imbalance))
-            for k, (primal, gap, imbalance, _) in enumerate(sums)
-        ]
-        is_live = [
-            math.isfinite(gap) and left > 1e-17 * max(primal + constant, block.floor)
-            for (primal, gap, _, left), constant, block in zip(sums, linear, blocks, strict=True)
-        ]
-        if not any(is_live):
-            return
+            loss,
+            dots(a, self.violation),
+            dots(self.residual * self.penalised, self.residual),
+            self.residual[:, p],
+            dots(0.5 * w - self.outside, self.x) + (0.0 if self.edge else dots(self.lo, self.violation)),
+            dots(self.slack[0, ...], self.price[0, ...]),
+        )
+        b = self.x[:, p] - dots(self.x[:, :p], self.means)
+        points, is_live = [], []
+        for k, (block, (hinge, paid, missing, imbalance, rest, left)) in enumerate(zip(self.blocks, sums.T.tolist(), strict=True)):
+            primal, gap = hinge + rest + block.linear, hinge - paid + 0.5 * missing + 1e-2 * abs(imbalance)
+            points.append(Point(self.x[k, :p], b[k], beta[k, :], primal, gap))
+            is_live.append(math.isfinite(gap) and left > 1e-18 * max(primal, block.floor))
+        return points, is_live
 
-        ratio = price / slack
-        ease = 1.0 / (ratio[:, 0, ...] + ratio[:, 1, ...])
-        weighted = A * xp.sqrt(ease[:, :1, :] + ease[:, 1:, :] if has_parts else ease)
-        solve = backend.solver(backend.gram(weighted) * lift + ridge)
+    def step(self, is_live: list[bool]) -> None:
+        backend, xp = self.backend, self.backend.xp
+        ratio, inverse = self.price / self.slack, self.sides / self.slack
+        ease = 1.0 / (ratio[0, ...] + ratio[1, ...])
+        weighted = self.A * xp.sqrt(ease[:, : self.m] + ease[:, self.m :] if self.edge else ease)[:, None, :]
+        solve = _qr_solver(backend, weighted, self.ridge) if self.careful else backend.solver(weighted @ weighted.mT * self.lift + self.ridge)
 
-        def direction(force: Array) -> tuple[Array, Array, Array]:
-            """The steps in x and in the violation, and in each slack relative to itself."""
-            dx = solve((residual + combined(force * ease) @ A.mT)[:, 0, :])[:, None, :]  # noqa: B023
-            moved = signed(dx @ A)
-            return dx, moved, ((force - moved) * ease)[:, None, ...] * opposite / slack  # noqa: B023
-
-        # The predictor aims at products of zero; there each price falls by `1 + relative` of itself.
-        relative = direction(violation)[2]
-        reach = 1.0 / (0.5 + xp.max(xp.abs(relative + 0.5), axis=(1, 2, 3)))
-        reach = xp.minimum(reach, 1.0)
+        # The predictor aims at products of zero, where each price falls by `1 + relative` of itself.
+        products, relative = self.slack * self.price, self._direction(solve, ease, self.violation)[2] * inverse
         second_order = products * relative * (1.0 + relative)
-        kept = (1.0 - reach) - reach * reach * xp.sum(second_order, axis=(1, 2, 3)) / (complementarity + TINY)
-        goal = (kept * kept * kept * complementarity / (2 * size))[:, None, None, None]
+        reach = 1.0 / xp.maximum(0.5 + self._largest(xp.abs(relative + 0.5)), 1.0)
+        total = self._total(products) + TINY
+        kept = 1.0 - reach * (1.0 + reach * self._total(second_order) / total)
         # The second-order term is that of a full predictor step, so it is trusted as far as that reached.
-        aim = (goal + second_order * xp.sqrt(reach)[:, None, None, None]) / slack
-        dx, moved, relative = direction(violation + aim[:, 0, ...] - aim[:, 1, ...])
-        fall = 1.0 + relative - aim / price
-        step = _TO_BOUNDARY / xp.maximum(xp.max(xp.maximum(fall, -relative), axis=(1, 2, 3)), _TO_BOUNDARY)
+        aim = (kept**3 * total / (2 * self.cap.shape[1]) + second_order * xp.sqrt(reach)) / self.slack
+        dx, moved, da = self._direction(solve, ease, self.violation + aim[0, ...] - aim[1, ...])
+        relative, rise = da * inverse, aim / self.price - 1.0
+        rise -= relative
+        step = _TO_BOUNDARY / xp.maximum(self._largest(-xp.minimum(relative, rise)), _TO_BOUNDARY)
         if not all(is_live):
-            step = step * backend.asarray([float(flag) for flag in is_live])
-        step = step[:, None, None]
-        slack = slack * (1.0 + step[..., None] * relative)
-        price = price * (1.0 - step[..., None] * fall)
-        x, violation = x + step * dx, violation - step * moved
+            step = step * backend.asarray([[float(flag)] for flag in is_live])
+        self.slack, self.price = self.slack * (1.0 + step * relative), self.price * (1.0 + step * rise)
+        self.x, self.violation = self.x + step * dx, self.violation - step * moved
+
+    def _direction(self, solve: Callable[[Array], Array], ease: Array, force: Array) -> tuple[Array, Array, Array]:
+        """The steps in x, in the violation (negated), and in `a`."""
+        pushed = force * ease
+        dx = solve(self.residual + self._combine(self._gathered(pushed)))
+        moved = self._spread(self._scores(dx))
+        da = pushed - moved * ease
+        for _ in range(_REFINEMENTS * self.careful):
+            more = solve(self.residual + self._combine(self._gathered(da)) - self.penalised * dx)
+            change = self._spread(self._scores(more))
+            dx, moved, da = dx + more, moved + change, da - change * ease
+        return dx, moved, da
+
+    def _scores(self, x: Array) -> Array:
+        return (x[:, None, :] @ self.A)[:, 0, :] if self.shared is None else x @ self.shared
+
+    def _combine(self, beta: Array) -> Array:
+        return (self.A @ beta[:, :, None])[:, :, 0] if self.shared is None else beta @ self.shared.T
+
+    def _spread(self, rows: Array) -> Array:
+        return self.backend.xp.concat([rows, -rows], axis=1) if self.edge else rows
+
+    def _gathered(self, variables: Array) -> Array:
+        return variables[:, : self.m] - variables[:, self.m :] if self.edge else variables
+
+    def _total(self, values: Array) -> Array:
+        return self.backend.xp.sum(values, axis=(0, 2))[:, None]
+
+    def _largest(self, values: Array) -> Array:
+        return self.backend.xp.max(values, axis=(0, 2))[:, None]
+
+
+def _qr_solver(backend: Backend, weighted: Array, ridge: Array) -> Callable[[Array], Array]:
+    """Solves with `weighted weightedᵀ + ridge` without forming it, which would square its condition."""
+    xp = backend.xp
+    rows = xp.concat([weighted.mT, xp.broadcast_to(ridge, (weighted.shape[0], *ridge.shape))], axis=1)
+    root = xp.linalg.inv(backend.triangle(rows))
+    return lambda right: (root @ (root.mT @ right[:, :, None]))[:, :, 0]

@@ -104,7 +104,9 @@ def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) 
         if not has_overflowed and (is_far := (value > primal) & (gaps > task.tol)).any():
             step = np.where(is_far, _best_step(data, task, state, centre, trial), 1.0)
         moved = backend.asarray(step)
-        centre = Model(centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b))
+        centre = Model(
+            centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b)
+        )
         # After a block that strayed, starting over from the centre keeps the next one small.
         if (has_strayed := (step < 1) & (2 * shares < most)).any():
             args = (task.loss, problem.cost, centre, backend.asarray(has_strayed))
@@ -112,7 +114,9 @@ def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) 
             duals, _ = _duals(data, sums)
         else:
             state, _ = data.update(row_passes.move, moved, state=state)
-        shares = np.minimum(most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, AGAIN))
+        shares = np.minimum(
+            most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, AGAIN)
+        )
 
 
 def _duals(data: Dataset, sums: list[tuple[Array, Array]]) -> tuple[list[_Dual], np.ndarray]:

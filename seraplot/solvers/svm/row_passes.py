@@ -56,7 +56,9 @@ def open_rows(
     return Rows(joined(backend, list(betas)), joined(backend, list(scores))), summed(sums)
 
 
-def open_fresh(partition: Partition, loss: Piecewise, cost: float, model: Model) -> tuple[Rows, tuple[Array, Array]]:
+def open_fresh(
+    partition: Partition, loss: Piecewise, cost: float, model: Model
+) -> tuple[Rows, tuple[Array, Array]]:
     return open_rows(partition, None, loss, cost, model, None)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from seraplot.data.dataset import Dataset
 from seraplot.objectives.losses import Piecewise
 from seraplot.objectives.penalty import Penalty
-from seraplot.solvers.problem import Model, Problem, baseline
+from seraplot.solvers.problem import Model, Problem, baseline, evaluate
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.all_rows import all_rows_iterations
 from seraplot.solvers.svm.near_margin import gatherable_share, near_margin_iterations
@@ -28,7 +28,7 @@ from seraplot.solvers.svm.task import Progress, Task, Warm
 from seraplot.solvers.svm.updates import methods_for
 
 # Objectives below this share of the constant model's count as that share. Keyed by single precision.
-FLOOR = {True: 1e-3, False: 1e-8}
+FLOOR = {True: 1e-3, False: 1e-6}
 # Scores and coefficients in float32 are uncertain by this share of the constant model's objective.
 _SINGLE_NOISE = 3e-8
 SWEPT = 2**21
@@ -50,15 +50,25 @@ def solve(
     """The progress after each iteration; the last one's gap is proven. `single` is the precision of X."""
     constant = baseline(data, loss, fit_intercept)
     if not constant.loss.any():  # the constant model is exact
-        yield Progress(constant.model(data), constant.loss, constant.loss)
+        yield Progress(constant.model(data), constant.loss, constant.loss, scale=constant.loss + TINY)
         return
     problem = Problem(loss, Penalty(1.0), c, fit_intercept, FLOOR[single] * c * constant.loss + TINY)
     # At the floor, float32's noise is 30% of the default tol, so the solver leaves it that room.
     task = Task(problem, loss, constant, max(0.7 * tol, _SINGLE_NOISE) if single else tol, max_iter, seed)
     noise = _SINGLE_NOISE * c * constant.loss * single
     for progress in (_iterations if loss.is_sharp else squared_iterations)(data, task, warm):
-        gap = np.maximum(progress.gap, 0) + noise / np.maximum(progress.objective, problem.floor)
-        yield replace(progress, gap=gap)
+        scale = np.maximum(progress.objective, problem.floor)
+        # No objective is negative, so no gap is above 1.
+        yield replace(progress, gap=np.clip(np.fmin(progress.gap, 1), 0, 1) + noise / scale, scale=scale)
+
+
+def rounded(data: Dataset, loss: Piecewise, c: float, progress: Progress) -> Progress:
+    """The progress of the model whose w is rounded to float32, by a pass in the precision of `data`."""
+    backend, xp = data.backend, data.backend.xp
+    model = replace(progress.model, w=backend.floats(xp.astype(progress.model.w, xp.float32)))
+    objective = evaluate(data, Problem(loss, Penalty(1.0), c, True, progress.scale), model)[1]
+    gap = progress.gap + np.maximum(objective - progress.objective, 0) / progress.scale
+    return replace(progress, model=model, objective=objective, gap=gap)
 
 
 def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:

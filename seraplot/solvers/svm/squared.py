@@ -30,7 +30,7 @@ def squared_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator
     dual, gaps, waited = np.zeros(data.n_outputs), np.full(data.n_outputs, np.inf), 0
     expansion = Expansion(data, problem, problem.loss, model, scores, gaps > tol)
     for _ in range(task.max_iter):
-        model = choose(data, expansion.active, expansion.newton_step(), model)
+        model = choose(data, expansion.active, expansion.newton_step()[0], model)
         del expansion, scores
         before = primal - dual
         scores, primal = evaluate(data, problem, model)

@@ -18,7 +18,19 @@ from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.layout import Layout
 
-THETA, PARTS, ROWS, OMEGA, RHO, RHO2, PASSES, BAL, CAP, MAXS, VIEW = 0.03, 4, 4000, 0.7, 1.5, 0.3, 4.0, 6.0, 2.0, 30, 0.7
+THETA, PARTS, ROWS, OMEGA, RHO, RHO2, PASSES, BAL, CAP, MAXS, VIEW = (
+    0.03,
+    4,
+    4000,
+    0.7,
+    1.5,
+    0.3,
+    4.0,
+    6.0,
+    2.0,
+    30,
+    0.7,
+)
 # An accelerator makes fewer and larger moves.
 _ACCELERATED_PARTS = 8
 
@@ -46,7 +58,12 @@ class _Sweeper:
 
     def __init__(self, block: Block, start: Point, layout: Layout, width: float, seed: int) -> None:
         backend, xp, m = block.backend, block.backend.xp, block.X.n_rows
-        self.block, self.mean, self.energy, self.rng = block, layout.mean, layout.energy, np.random.default_rng(seed)
+        self.block, self.mean, self.energy, self.rng = (
+            block,
+            layout.mean,
+            layout.energy,
+            np.random.default_rng(seed),
+        )
         self.w, self.beta, self.level = start.w, start.beta, start.b + self.mean @ start.w
         self.imbalance = block.s + xp.sum(self.beta)
         self.v = block.v + block.X.combine(self.beta) - self.imbalance * self.mean
@@ -124,7 +141,9 @@ class _Sweeper:
         selections = [xp.sort(order[start:stop]) for start, stop in spans(count, self._part_count(count))]
         return selections, [self.block.restricted(rows) for rows in selections]
 
-    def _sweep(self, parts: list[_Part], gain: Array, damped_mean: Array, self_lean: Array, rho: Array) -> None:
+    def _sweep(
+        self, parts: list[_Part], gain: Array, damped_mean: Array, self_lean: Array, rho: Array
+    ) -> None:
         """Move each part once. Meanwhile w is `z − drift · damped_mean`, so that centring costs only scalars."""
         backend, xp, edge = self.block.backend, self.block.backend.xp, self.block.edge
         centre, z = self.w, self.w + gain * (self.v - self.w)

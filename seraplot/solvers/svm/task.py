@@ -46,6 +46,7 @@ class Progress:
     objective: np.ndarray  # (K,)
     gap: np.ndarray  # (K,), relative
     beta: Array = None  # (K, n), where it is in one place; it speeds up a warm start
+    scale: Array = None  # (K,), what the gap is relative to
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _INTERIOR_COLUMNS = 4096
 # Newton steps come first for a dense block of so few columns or rows that their systems are cheap.
 _NEWTON_COLUMNS, _NEWTON_ROWS = 256, 500
 # An update has stalled when its best gap has not halved in this many steps,
-_PATIENCE = {"sweeps": 12, "newton": 40, "interior": 40}
+_PATIENCE = {"sweeps": 12, "newton": 40, "interior": 40, "careful": 40}
 # or in this many where nothing else can follow it.
 _LAST_PATIENCE = 200
 # Below this many entries in all, a CPU solves blocks as one stack to save array calls.
@@ -37,9 +37,9 @@ def methods_for(n_rows: int, n_columns: int, is_sparse: bool, accelerated: bool)
     size, entries = min(n_rows, n_columns), n_rows * n_columns
     fits = entries <= _INTERIOR_ENTRIES[accelerated] and size <= _INTERIOR_COLUMNS
     if fits and (accelerated or entries * max(size, 24) <= _INTERIOR_WORK):
-        return ["interior", "newton"]
+        return ["interior", "careful"]
     is_small = not is_sparse and (n_columns <= _NEWTON_COLUMNS or n_rows <= min(n_columns, _NEWTON_ROWS))
-    return ["sweeps"] * (not is_small) + ["newton"] + ["interior"] * fits
+    return ["sweeps"] * (not is_small) + ["newton"] + ["interior", "careful"] * fits
 
 
 class BlockSolver:
@@ -50,6 +50,7 @@ class BlockSolver:
         self.points = [start.point for start in starts]  # the best so far
         self.gaps = [math.inf] * len(blocks)  # theirs, relative
         self.is_exhausted = False
+        self._lowest = list(self.points)  # in the primal alone
         self._is_proven = [False] * len(blocks)
         self._steps = self._all_steps()
 
@@ -59,10 +60,16 @@ class BlockSolver:
             for k, (block, point) in enumerate(zip(self.blocks, points, strict=True)):
                 if self.gaps[k] <= tol:
                     continue
+                if point.primal < self._lowest[k].primal:
+                    self._lowest[k] = point
                 if is_close := block.relative_gap(point) <= tol:
                     point = block.certified(point)
                 if block.relative_gap(point) < self.gaps[k]:
-                    self.points[k], self.gaps[k], self._is_proven[k] = point, block.relative_gap(point), is_close
+                    self.points[k], self.gaps[k], self._is_proven[k] = (
+                        point,
+                        block.relative_gap(point),
+                        is_close,
+                    )
             if max(self.gaps) <= max(goal, tol):
                 return
 
@@ -70,13 +77,15 @@ class BlockSolver:
         """The best points, with feasible β and exact gaps."""
         self._steps.close()  # its frame refers to this solver, and would keep the block until a collection
         for k, block in enumerate(self.blocks):
-            if not self._is_proven[k]:
-                self.points[k] = block.certified(self.points[k])
+            if not self._is_proven[k] or self.is_exhausted:
+                models = (self.points[k], self._lowest[k], self._starts[k].point)
+                certified = [block.certified(replace(model, beta=self.points[k].beta)) for model in models]
+                self.points[k] = min(certified, key=lambda point: point.primal if point.primal == point.primal else math.inf)
                 self.gaps[k] = block.relative_gap(self.points[k])
         return self.points
 
     def _all_steps(self) -> Generator[list[Point], None, None]:
-        methods = _methods(self.blocks[0])[: 1 if len(self.blocks) > 1 else None]
+        methods = _methods(self.blocks[0])
         for method in methods:
             patience = _LAST_PATIENCE if method == methods[-1] == "newton" else _PATIENCE[method]
             record, waited = math.inf, 0
@@ -90,8 +99,8 @@ class BlockSolver:
 
     def _run(self, method: str, is_first: bool) -> Iterator[list[Point]]:
         block, start, width = self.blocks[0], self.points[0], self._starts[0].width
-        if method == "interior":
-            return interior_steps(self.blocks, [start.point for start in self._starts])
+        if method in ("interior", "careful"):
+            return interior_steps(self.blocks, [start.point for start in self._starts], method == "careful")
         if method == "sweeps":
             assert self._layout is not None
             return ([point] for point in sweep_rounds(block, start, width, self._layout, self._seed))
@@ -103,7 +112,9 @@ class BlockSolver:
 def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[BlockSolver]:
     """Solvers that cover the blocks, in order."""
     X, backend = blocks[0].X, blocks[0].backend
-    is_small = len(blocks) * X.n_rows * X.n_columns <= (_INTERIOR_ENTRIES[True] if backend.accelerated else _STACKED_ENTRIES)
+    is_small = len(blocks) * X.n_rows * X.n_columns <= (
+        _INTERIOR_ENTRIES[True] if backend.accelerated else _STACKED_ENTRIES
+    )
     is_alike = all(block.X.n_rows == X.n_rows for block in blocks) and X.n_rows >= X.n_columns
     if is_small and is_alike and _methods(blocks[0])[0] == "interior":
         return [BlockSolver(blocks, starts, None, seed)]
@@ -112,8 +123,13 @@ def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[B
         return arrange(sharing, seed) if _methods(sharing[0])[0] == "sweeps" else None
 
     is_shared = all(block.X is X for block in blocks)
-    layouts = [layout(blocks)] * len(blocks) if is_shared else backend.map(layout, [[block] for block in blocks])
-    return [BlockSolver([block], [start], own, seed) for block, start, own in zip(blocks, starts, layouts, strict=True)]
+    layouts = (
+        [layout(blocks)] * len(blocks) if is_shared else backend.map(layout, [[block] for block in blocks])
+    )
+    return [
+        BlockSolver([block], [start], own, seed)
+        for block, start, own in zip(blocks, starts, layouts, strict=True)
+    ]
 
 
 def _methods(block: Block) -> list[str]:
