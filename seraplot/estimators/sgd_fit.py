@@ -21,7 +21,7 @@ from seraplot.objectives.penalty import Penalty
 from seraplot.persistence import files, values
 from seraplot.persistence.checkpoints import Checkpoint, checkpoint_path
 from seraplot.persistence.files import Record
-from seraplot.solvers.problem import Model
+from seraplot.solvers.problem import Model, rounded_objective
 from seraplot.solvers.sgd import solver, stream
 from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.stream import Stream
@@ -174,6 +174,10 @@ class SGD(LinearModel):
             except KeyboardInterrupt:
                 save(state)
                 raise
+        if training.is_single and not data.is_single:
+            # Data that needed float64 may need it in its coefficients too.
+            loss = rounded_objective(data, problem, state.best) - state.objective
+            training = replace(training, is_single=bool((loss <= 1e-3 * np.maximum(state.objective, problem.floor)).all()))
         if state is not resumed:
             save(state)
         if self.tol is None or state.has_converged(self.tol) or is_stalled():

@@ -62,7 +62,9 @@ class _SVM(LinearModel):
             if is_single := bool(narrow.gap.max() <= tol):
                 progress, history.entries[-1]["gap"] = narrow, (gap := float(narrow.gap.max()))
         n_iter, keeps_beta = len(history.entries), self.warm_start and progress.beta is not None
-        attributes = known | self._coefficients(replace(training, is_single=is_single), progress.model, origin)
+        attributes = known | self._coefficients(
+            replace(training, is_single=is_single), progress.model, origin
+        )
         attributes |= {"n_iter_": n_iter, "history_": history.entries, "C_": c, "dual_gap_": gap}
         attributes["_beta"] = data.backend.to_host(progress.beta) if keeps_beta else None
         if gap <= tol:

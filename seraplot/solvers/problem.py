@@ -73,6 +73,12 @@ def evaluate(data: Dataset, problem: Problem, model: Model) -> tuple[Any, np.nda
     return scores, data.backend.to_host(objective)
 
 
+def rounded_objective(data: Dataset, problem: Problem, model: Model) -> np.ndarray:
+    """The objective once w is rounded to float32, which large terms that cancel do not survive."""
+    backend = data.backend
+    return evaluate(data, problem, Model(backend.floats(backend.xp.astype(model.w, backend.xp.float32)), model.b))[1]
+
+
 def choose(data: Dataset, where: np.ndarray, first: Model, second: Model) -> Model:
     """The outputs of `first` at the true entries of `where`, and of `second` elsewhere."""
     if where.all() or not where.any():

@@ -21,7 +21,8 @@ from seraplot.solvers.problem import Model, Problem
 from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
 
 _CG_REDUCTION = 0.01
-_CG_LIMIT = 200
+_CG_LIMIT, _LASSO_CG_LIMIT = 200, 30
+_LASSO_ROUNDS = {True: 50, False: 3}  # keyed by whether the Hessian is at hand, or costs a pass
 _LINE_TRIALS = 80
 _COPIED_SHARE = 0.3
 
@@ -100,7 +101,7 @@ class Expansion:
     @property
     def is_exact(self) -> bool:
         """Whether the Newton step solves the quadratic model to round-off."""
-        return self.metric.curvature.is_full and not (self._is_sampled or self.problem.penalty.l1)
+        return self.metric.curvature.is_full and not self._is_sampled
 
     def decrement(self, exact: bool) -> np.ndarray:
         """What a Newton step would gain: in the metric alone, or with the Hessian of all rows if `exact`."""
@@ -118,10 +119,12 @@ class Expansion:
         def derivatives(step: Array) -> tuple[Array, Array]:
             pull, curvature = data.sum(_line_sums, self.smooth, step, state=line)
             slope = l2 * (along + step * length) - problem.cost * pull
-            if l1:  # the slope from the left; beyond a step of 1 the zeros would be lost
-                before = model.w + ((1 - 1e-9) * step)[:, None] * direction.w
-                slope = slope + l1 * backend.dots(xp.copysign(0.0 * before + 1.0, before), direction.w)
-                slope = xp.where((step >= 1.0) & (slope < 0.0), 0.0, slope)
+            if l1:  # at a step of 1 coefficients reach zero, and the slope jumps
+                left, right = (
+                    slope + l1 * backend.dots(xp.copysign(direction.w * 0.0 + 1.0, model.w + near[:, None] * direction.w), direction.w)
+                    for near in ((1 - 1e-9) * step, (1 + 1e-9) * step)
+                )
+                slope = backend.clip(0.0 * slope, left, right)
             return slope, l2 * length + problem.cost * curvature
 
         first_slope = first_slope * backend.asarray(self.active.astype(float))
@@ -147,7 +150,7 @@ class Expansion:
         if not metric.curvature.is_full:
             gain = 1.0 / metric.diagonal
             return self._completed(soft_threshold(self.data.backend, w - gain * self.gradient, l1 * gain) - w)
-        return self._lasso(metric.product, 1e-6, max(100, min(2000, 2**26 // w.shape[1] ** 2)))
+        return self._lasso(metric.product, metric.solve_on, _LASSO_ROUNDS[True])
 
     @functools.cached_property
     def _newton(self) -> tuple[Model, Array]:
@@ -155,17 +158,23 @@ class Expansion:
         if metric.curvature.is_full and (self.problem.penalty.l1 or not self._is_sampled):
             return self._estimated
         if self.problem.penalty.l1:
-            return self._lasso(self._hessian_product, _CG_REDUCTION, _CG_LIMIT)
-        right = self.gradient * backend.asarray(-self.active.astype(float))[:, None]
-        args = (self._hessian_product, metric.solve, right, _CG_REDUCTION, _CG_LIMIT, _all(backend.xp))
-        return self._completed(conjugate_gradients(backend, *args))
-
-    def _lasso(self, product: Any, reduction: float, limit: int) -> tuple[Model, Array]:
-        w, l1 = self.model.w, self.problem.penalty.l1
-        target = lasso_step(
-            self.data.backend, product, self.metric.diagonal, self.gradient, w, l1, reduction, limit
+            return self._lasso(self._hessian_product, self._solve_on, _LASSO_ROUNDS[False])
+        return self._completed(
+            self._solve_on(backend.asarray(self.active.astype(float))[:, None], -self.gradient)
         )
-        return self._completed(target - w)
+
+    def _solve_on(self, free: Array, right: Array) -> Array:
+        """Conjugate gradients with the Hessian of all rows, on the coefficients where `free` is 1."""
+        backend, solve, product = self.data.backend, self.metric.solve, self._hessian_product
+        limit = _LASSO_CG_LIMIT if self.problem.penalty.l1 else _CG_LIMIT
+        args = (free * right, _CG_REDUCTION, limit, _all(backend.xp))
+        return conjugate_gradients(backend, lambda dw: free * product(dw), solve, *args)
+
+    def _lasso(self, product: Any, solve: Any, rounds: int) -> tuple[Model, Array]:
+        w, l1 = self.model.w, self.problem.penalty.l1
+        return self._completed(
+            lasso_step(self.data.backend, product, solve, self.gradient, w, l1, rounds) - w
+        )
 
     def _completed(self, dw: Array) -> tuple[Model, Array]:
         backend, xp, w, l1 = self.data.backend, self.data.backend.xp, self.model.w, self.problem.penalty.l1

@@ -3,47 +3,56 @@
 from collections.abc import Callable
 
 from seraplot.backend.base import Array, Backend
-from seraplot.objectives.penalty import soft_threshold
 from seraplot.solvers.searches import TINY
 
-_CHECK_EVERY = 5
+_BACKTRACKS = (1.0, 0.3, 0.05, 0.0)
 
 
 def lasso_step(
     backend: Backend,
     product: Callable[[Array], Array],
-    diagonal: Array,
+    solve: Callable[[Array, Array], Array],
     gradient: Array,
     w: Array,
     l1: float,
-    reduction: float,
-    limit: int,
+    rounds: int,
 ) -> Array:
     """The z that minimises `gradient·d + d·product(d) / 2 + l1 ‖z‖₁` with `d = z − w`, for each output.
 
-    This is accelerated proximal gradient descent (FISTA) in the metric `diagonal`, restarted when the
-    momentum points uphill. It ends when its squared step has fallen by `reduction`. Zeros are exact.
+    An active-set method: with the signs fixed the problem is quadratic, and `solve(free, right)` gives
+    its Newton step on the free coefficients. Those that would change sign stop at exactly zero.
     """
     xp = backend.xp
-    best, best_slope, ahead, ahead_slope = w, gradient, w, gradient
-    stiffness, age = backend.zeros((w.shape[0], 1)) + 1.0, backend.zeros((w.shape[0], 1))
-    goal: Array = None
-    for iteration in range(1, limit + 1):
-        gain = 1.0 / (stiffness * diagonal)
-        trial = soft_threshold(backend, ahead - gain * ahead_slope, l1 * gain)
-        move = trial - ahead
-        image, scaled = product(move), diagonal * move
-        size = backend.dots(move, scaled)[:, None]
-        needed = backend.dots(move, image)[:, None] / (size + TINY)
-        residual, is_safe = size * stiffness * stiffness, needed <= 1.01 * stiffness
-        goal = reduction * residual if goal is None else goal
-        stiffness = xp.where(is_safe, stiffness, 1.5 * needed)
-        trial, slope = xp.where(is_safe, trial, best), xp.where(is_safe, ahead_slope + image, best_slope)
-        advance = trial - best
-        age = xp.where(is_safe & (backend.dots(scaled, advance)[:, None] >= 0.0), age + 1.0, 0.0)
-        momentum = age / (age + 3.0)
-        ahead, ahead_slope = trial + momentum * advance, slope + momentum * (slope - best_slope)
-        best, best_slope = trial, slope
-        if iteration % _CHECK_EVERY == 0 and bool(xp.all(residual <= goal)):
+    z, slope, gained = w, gradient, backend.zeros(w.shape[0])
+    may_enter = (gained == 0.0)[:, None]
+    for _ in range(rounds):
+        signs = xp.copysign(0.0 * z + 1.0, xp.where(z == 0.0, -slope, z))
+        free = backend.floats((z != 0.0) | (may_enter & (xp.abs(slope) > l1)))
+        steepest = free * (slope + l1 * signs)
+        direction = solve(free, -steepest)
+        direction = xp.where((z == 0.0) & (signs * direction < 0.0), 0.0, direction)
+        # Up to the first change of sign the objective is one parabola, so a step that long cannot fail.
+        room = xp.where(signs * direction < 0.0, xp.abs(z) / (xp.abs(direction) + TINY), float("inf"))
+        lowest = -backend.dots(steepest, direction) / (
+            xp.abs(backend.dots(direction, product(direction))) + TINY
+        )
+        safe, start, start_slope = xp.minimum(xp.min(room, axis=1), lowest), z, slope
+        gain, is_open = 0.0 * gained, gained >= 0.0
+        for share in _BACKTRACKS:
+            step = xp.maximum(share * lowest, safe)[:, None]
+            trial = xp.where(room <= step, 0.0, start + step * direction)
+            image = product(trial - start)
+            fall = -backend.dots(steepest + 0.5 * image, trial - start)
+            taken = is_open & (fall >= 0.0)
+            z, slope = (
+                xp.where(taken[:, None], trial, z),
+                xp.where(taken[:, None], start_slope + image, slope),
+            )
+            gain, is_open = xp.where(taken, fall, gain), is_open & ~taken
+            if not bool(xp.any(is_open)):
+                break
+        gained = gained + gain
+        if bool(xp.all(may_enter[:, 0] & (safe >= lowest) & (gain <= 1e-4 * gained))):
             break
-    return best
+        may_enter = (safe >= lowest)[:, None]  # only once the present support has been solved
+    return z

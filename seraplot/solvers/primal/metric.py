@@ -34,9 +34,11 @@ class Metric:
         l2 = problem.penalty.l2
         ridge = _PENALISED_RIDGE if l2 else _RIDGE[single]
         self._extra = (ridge + damping) * spread + l2 if curvature.is_full else l2
+        self.flat: Array = 0.0
         if not l2:  # a column that no row curves still gets a finite step, for the line search to shorten
             least = ridge * curvature.mass[:, None] * (self.mean * self.mean)
-            self._extra = self._extra + least + backend.floats(spread + least == 0.0)
+            self.flat = backend.floats(spread + least == 0.0)
+            self._extra = self._extra + least + self.flat
         self.diagonal = spread + self._extra
         self.intercept_gain = float(problem.fit_intercept) / (
             curvature.mass + backend.floats(curvature.mass < TINY)
@@ -69,6 +71,13 @@ class Metric:
     def product(self, dw: Array) -> Array:
         """The inverse of `solve`, for a full metric."""
         return (self.curvature.spread @ dw[:, :, None])[:, :, 0] + self._extra * dw
+
+    def solve_on(self, free: Array, right: Array) -> Array:
+        """`solve` for a full metric, on the coefficients where `free` is 1. The others stay at zero."""
+        xp, scale = self.backend.xp, free / self.backend.xp.sqrt(self.diagonal)
+        eye = self.backend.eye(scale.shape[1])
+        system = xp.where(eye > 0.0, eye, self.curvature.spread * (scale[:, :, None] * scale[:, None, :]))
+        return scale * self.backend.solver(system)(scale * right)
 
     def _invert(self) -> Array:
         backend, xp = self.backend, self.backend.xp

@@ -16,7 +16,7 @@ from seraplot.backend.base import Array
 from seraplot.data.census import widened
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
-from seraplot.objectives.losses import Loss
+from seraplot.objectives.losses import Loss, Piecewise
 from seraplot.objectives.penalty import Penalty
 from seraplot.solvers.primal import curvature as curvatures
 from seraplot.solvers.primal.expansion import Expansion
@@ -26,10 +26,13 @@ from seraplot.solvers.searches import TINY
 from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.steps import Preconditioner, Sweep, sweep_anchored, sweep_rows
 from seraplot.solvers.sgd.verdict import assessed, judged, redamped, widest
+from seraplot.solvers.svm import solver as svm
+from seraplot.solvers.svm.task import Warm
 
 # Objectives below this share of the constant model's count as that share. Keyed by single precision.
 FLOOR = {True: 1e-4, False: 1e-6}
 _STEPS_PER_EPOCH = 14
+_DUAL_EPOCH, _DUAL_ITERATIONS, _USUAL_TOL = 9, 100, 1e-3
 _LONGEST_STEP = 0.8
 # The first epoch rounds kinks over this share of the widest stretch, and the second over this share of that.
 _FIRST_WIDTH, _SECOND_WIDTH, _WARM_WIDTH = 0.7, 0.4, 0.2
@@ -99,9 +102,12 @@ def epochs(
             if state.has_converged(tol) or state.epoch >= max_iter:
                 return
             expansion.active = active = state.unsettled(tol)
-        if expansion is not None and state.is_full_batch:
+        gap = None
+        if _is_left_to_dual(data, problem, state, tol):
+            trial, gap = _dual_solution(data, problem, options, state, tol)
+        elif expansion is not None and state.is_full_batch:
             # Without an L2 penalty, too few curved rows leave directions that nothing holds.
-            if state.damping[active].any() and not problem.penalty.l2:
+            if state.damping[active].any() and (problem.penalty.l1 or not problem.penalty.l2):
                 expansion = Expansion(data, problem, smooth, state.model, scores, active, state.damping)
             trial, step = expansion.newton_step()
             state = replace(
@@ -115,8 +121,35 @@ def epochs(
         del expansion, scores  # their row state would double the memory of the next pass
         scores, objective = evaluate(data, problem, trial)
         state = judged(data, problem, state, trial, objective, active, tol)
+        if gap is not None:
+            state = replace(state, estimate=np.where(active, np.fmin(gap, state.estimate), state.estimate))
         scores, is_cold = scores if state.model is trial else None, False
         yield state
+
+
+def _is_left_to_dual(data: Dataset, problem: Problem, state: State, tol: float | None) -> bool:
+    """Newton steps find the rows on a hard margin a few at a time. The dual solver is made for that."""
+    loss, penalty = problem.loss, problem.penalty
+    if not (state.is_full_batch and state.epoch == _DUAL_EPOCH and isinstance(loss, Piecewise)):
+        return False
+    is_far = bool((state.estimate > 5 * (tol or _USUAL_TOL)).any())
+    return is_far and penalty.l2 > 0 and not penalty.l1 and (loss.is_sharp or svm.is_in_one_place(data))
+
+
+def _dual_solution(
+    data: Dataset, problem: Problem, options: Options, state: State, tol: float | None
+) -> tuple[Model, np.ndarray]:
+    """The model that the dual solver reaches, and its gap relative to this problem's scale."""
+    assert isinstance(problem.loss, Piecewise)
+    l2, warm = problem.penalty.l2, Warm(state.best, None, 1.0)
+    limits = {
+        "tol": 0.5 * (tol or _USUAL_TOL),
+        "max_iter": _DUAL_ITERATIONS,
+        "seed": options.seed,
+        "warm": warm,
+    }
+    *_, last = svm.solve(data, problem.loss, problem.cost / l2, problem.fit_intercept, single=False, **limits)
+    return last.model, last.gap * l2 * last.scale / np.maximum(l2 * last.objective, problem.floor)
 
 
 def _minibatch_epoch(

@@ -22,16 +22,19 @@ class Point:
 
 @dataclass(frozen=True)
 class Block:
-    """Maximise `linear + t·β − edge ‖β‖₁ − ‖v + Xᵀβ‖² / 2` over `lo ≤ β ≤ hi`, with `s + Σβ = 0` if centred.
+    """Maximise `linear + t·β − edge ‖β‖₁ − Σ soft β² / 2 − ‖v + Xᵀβ‖² / 2` over `lo ≤ β ≤ hi`.
 
-    `v`, `s` and `linear` are the other rows' `Xᵀβ`, `Σβ` and linear terms. The hinge has a one-sided box
-    and no edge; the tube has `lo = −hi`. No row has an empty box.
+    With an intercept, `s + Σβ = 0` too. `v`, `s` and `linear` are the other rows' `Xᵀβ`, `Σβ` and own
+    terms. A classifier has a one-sided box and no edge; a regressor has `lo = −hi`. `soft` is None for
+    a loss with kinks. `cost` is the size of a row's β when it is not small: with kinks, its weight times c.
     """
 
     X: Matrix
     t: Array
     lo: Array
     hi: Array
+    cost: Array
+    soft: Array
     classifies: bool
     edge: float
     has_intercept: bool
@@ -57,20 +60,26 @@ class Block:
     def clipped(self, values: Array, step: Array) -> Array:
         """Each coordinate's own maximiser, where `values = β + step · residual`."""
         backend = self.backend
+        values = soft_threshold(backend, values, step * self.edge) if self.edge else values
         return backend.clip(
-            soft_threshold(backend, values, step * self.edge) if self.edge else values, self.lo, self.hi
+            values if self.soft is None else values / (1.0 + step * self.soft), self.lo, self.hi
         )
 
     def loss(self, residuals: Array) -> Array:
-        xp = self.backend.xp
-        if self.classifies:
-            return xp.sum(xp.maximum((self.hi + self.lo) * residuals, 0.0))
-        return self.hi @ xp.maximum(xp.abs(residuals) - self.edge, 0.0)
+        backend, xp = self.backend, self.backend.xp
+        if self.soft is not None:
+            excess = soft_threshold(backend, residuals, self.edge) if self.edge else residuals
+            beta = backend.clip(excess / self.soft, self.lo, self.hi)
+            return beta @ (excess - 0.5 * self.soft * beta)
+        return self.cost @ xp.maximum(
+            self.t * residuals if self.classifies else xp.abs(residuals) - self.edge, 0.0
+        )
 
-    def linear_terms(self, beta: Array, targets: Array) -> Array:
-        """`targets·β − edge ‖β‖₁`."""
+    def own_terms(self, beta: Array, targets: Array) -> Array:
+        """`targets·β − edge ‖β‖₁ − Σ soft β² / 2`."""
         xp = self.backend.xp
-        return targets @ beta - self.edge * xp.sum(xp.abs(beta)) if self.edge else targets @ beta
+        terms = (targets if self.soft is None else targets - 0.5 * self.soft * beta) @ beta
+        return terms - self.edge * xp.sum(xp.abs(beta)) if self.edge else terms
 
     def primal(self, w: Array, b: Array, loss: Array) -> Array:
         """The primal objective, in which the other rows' losses are the linear pieces that they lie on."""
@@ -82,9 +91,9 @@ class Block:
         When c is large, margins that fall just short cost far more than a slightly longer w.
         """
         xp, primal = self.backend.xp, self.primal(w, b, self.loss(residuals))
-        if not self.classifies:
+        if not self.classifies or self.soft is not None:
             return w, b, primal
-        is_slack = xp.abs(beta) < 0.5 * (self.hi - self.lo)
+        is_slack = xp.abs(beta) < 0.5 * self.cost
         shortfall = xp.max(xp.where(is_slack, self.t * residuals, 0.0))
         factor = (1.0 + 1e-14) / (1.0 - xp.minimum(shortfall, 0.5))
         longer = self.primal(factor * w, factor * b, self.loss(self.t - factor * (self.t - residuals)))
@@ -112,15 +121,18 @@ class Block:
         beta = self.balanced(point.beta)
         w, b, primal = self.stretched(point.w, point.b, beta, self.residuals(point.w, point.b))
         v = self.v + self.X.combine(beta)
-        dual = self.linear + self.linear_terms(beta, self.t) - 0.5 * (v @ v)
+        dual = self.linear + self.own_terms(beta, self.t) - 0.5 * (v @ v)
         high, low = self.backend.read(primal, dual).tolist()
         return Point(w, b, beta, high, high - low)
 
-    def restricted(self, rows: slice | Array) -> "Block":
-        """Some rows' data and boxes, for steps that hold their own sums."""
-        t, lo, hi = (self.backend.select(values, rows) for values in (self.t, self.lo, self.hi))
-        X = self.X.rows(rows.start, rows.stop) if isinstance(rows, slice) else self.X.take(rows)
-        return replace(self, X=X, t=t, lo=lo, hi=hi)
+    def restricted(self, rows: slice | Array, X: Matrix | None = None) -> "Block":
+        """Some of the rows, for steps that hold their own sums. `X` is those rows if they are at hand."""
+        if X is None:
+            X = self.X.rows(rows.start, rows.stop) if isinstance(rows, slice) else self.X.take(rows)
+        vectors = {name: getattr(self, name) for name in ("t", "lo", "hi", "cost", "soft")}
+        return replace(
+            self, X=X, **{name: self.backend.select(v, rows) for name, v in vectors.items() if v is not None}
+        )
 
     def relative_gap(self, point: Point) -> float:
         return point.gap / max(point.primal, self.floor)

@@ -19,7 +19,7 @@ _REFINEMENTS = 2
 
 
 def interior_steps(blocks: list[Block], starts: list[Point], careful: bool) -> Iterator[list[Point]]:
-    """The point of each block after each step. `careful` steps cost more, and lose half as many digits."""
+    """The point of each block after each step. `careful` steps are shorter, and lose half as many digits."""
     if blocks[0].X.n_columns > blocks[0].X.n_rows and len(blocks) == 1:
         return _in_row_space(blocks[0], starts[0], careful)
     return _Stack(blocks, starts, careful).steps()
@@ -61,7 +61,9 @@ class _Stack:
         A[:, p, :] = float(first.has_intercept)
         self.A, self.shared = A, A[0, ...] if len(owners) == 1 else None
         w, s = stack([start.w for start in starts]), backend.asarray([[block.s] for block in blocks])
-        self.x = xp.concat([w, (stack([start.b for start in starts]) + backend.dots(w, self.means))[:, None]], axis=1)
+        self.x = xp.concat(
+            [w, (stack([start.b for start in starts]) + backend.dots(w, self.means))[:, None]], axis=1
+        )
         v = stack([block.v for block in blocks]) - s * self.means
         self.outside = xp.concat([v, s * float(first.has_intercept)], axis=1)
         self.penalised = backend.asarray([1.0] * p + [float(not first.has_intercept)])
@@ -69,12 +71,15 @@ class _Stack:
 
         t, self.lo, hi = (stack([getattr(block, name) for block in blocks]) for name in ("t", "lo", "hi"))
         self.cap = xp.concat([hi, hi], axis=1) if self.edge else hi - self.lo
+        self.soft = None if first.soft is None else stack([block.soft for block in blocks])
+        if self.edge and self.soft is not None:
+            self.soft = xp.concat([self.soft, self.soft], axis=1)
         self.violation = self._spread(t - self._scores(self.x)) - self.edge
         self.sides = backend.asarray([[[1.0]], [[-1.0]]])
         # The distance of each variable from its two bounds, and their multipliers.
         self.slack = xp.stack([0.5 * self.cap, 0.5 * self.cap])
         typical = xp.sum(xp.abs(self.violation), axis=1, keepdims=True) / self.cap.shape[1] + 1e-12
-        self.price = xp.maximum(-self.sides * self.violation, 0.0) + typical
+        self.price = xp.maximum(-self.sides * self.violation, 0.0) + (100.0 if careful else 1.0) * typical
 
     def steps(self) -> Iterator[list[Point]]:
         for _ in range(_MAX_STEPS):
@@ -90,10 +95,22 @@ class _Stack:
         a, w = self.slack[0, ...], self.x * self.penalised
         beta = self._gathered(a) if self.edge else self.lo + a
         self.residual = self.outside + self._combine(beta) - w
-        loss = dots(self.cap, xp.maximum(self.violation, 0.0))
+        if self.soft is None:
+            self.force, loss, paid = (
+                self.violation,
+                dots(self.cap, xp.maximum(self.violation, 0.0)),
+                dots(a, self.violation),
+            )
+        else:
+            base = 0.0 if self.edge else self.lo
+            best = backend.clip(self.violation / self.soft - base, 0.0, self.cap)
+            loss, paid = (
+                dots(x, self.violation) - 0.5 * dots(x + base, self.soft * (x + base)) for x in (best, a)
+            )
+            self.force = self.violation - self.soft * (a + base)
         sums = backend.read(
             loss,
-            dots(a, self.violation),
+            paid,
             dots(self.residual * self.penalised, self.residual),
             self.residual[:, p],
             dots(0.5 * w - self.outside, self.x) + (0.0 if self.edge else dots(self.lo, self.violation)),
@@ -101,7 +118,9 @@ class _Stack:
         )
         b = self.x[:, p] - dots(self.x[:, :p], self.means)
         points, is_live = [], []
-        for k, (block, (hinge, paid, missing, imbalance, rest, left)) in enumerate(zip(self.blocks, sums.T.tolist(), strict=True)):
+        for k, (block, (hinge, paid, missing, imbalance, rest, left)) in enumerate(
+            zip(self.blocks, sums.T.tolist(), strict=True)
+        ):
             primal, gap = hinge + rest + block.linear, hinge - paid + 0.5 * missing + 1e-2 * abs(imbalance)
             points.append(Point(self.x[k, :p], b[k], beta[k, :], primal, gap))
             is_live.append(math.isfinite(gap) and left > 1e-18 * max(primal, block.floor))
@@ -110,19 +129,28 @@ class _Stack:
     def step(self, is_live: list[bool]) -> None:
         backend, xp = self.backend, self.backend.xp
         ratio, inverse = self.price / self.slack, self.sides / self.slack
-        ease = 1.0 / (ratio[0, ...] + ratio[1, ...])
+        stiffness = ratio[0, ...] + ratio[1, ...]
+        ease = 1.0 / (stiffness if self.soft is None else stiffness + self.soft)
         weighted = self.A * xp.sqrt(ease[:, : self.m] + ease[:, self.m :] if self.edge else ease)[:, None, :]
-        solve = _qr_solver(backend, weighted, self.ridge) if self.careful else backend.solver(weighted @ weighted.mT * self.lift + self.ridge)
+        solve = (
+            _qr_solver(backend, weighted, self.ridge)
+            if self.careful
+            else backend.solver(weighted @ weighted.mT * self.lift + self.ridge)
+        )
 
         # The predictor aims at products of zero, where each price falls by `1 + relative` of itself.
-        products, relative = self.slack * self.price, self._direction(solve, ease, self.violation)[2] * inverse
+        products, relative = (
+            self.slack * self.price,
+            self._direction(solve, ease, self.force)[2] * inverse,
+        )
         second_order = products * relative * (1.0 + relative)
         reach = 1.0 / xp.maximum(0.5 + self._largest(xp.abs(relative + 0.5)), 1.0)
         total = self._total(products) + TINY
         kept = 1.0 - reach * (1.0 + reach * self._total(second_order) / total)
         # The second-order term is that of a full predictor step, so it is trusted as far as that reached.
-        aim = (kept**3 * total / (2 * self.cap.shape[1]) + second_order * xp.sqrt(reach)) / self.slack
-        dx, moved, da = self._direction(solve, ease, self.violation + aim[0, ...] - aim[1, ...])
+        centring = xp.maximum(kept**3, 0.2) if self.careful else kept**3
+        aim = (centring * total / (2 * self.cap.shape[1]) + second_order * xp.sqrt(reach)) / self.slack
+        dx, moved, da = self._direction(solve, ease, self.force + aim[0, ...] - aim[1, ...])
         relative, rise = da * inverse, aim / self.price - 1.0
         rise -= relative
         step = _TO_BOUNDARY / xp.maximum(self._largest(-xp.minimum(relative, rise)), _TO_BOUNDARY)
@@ -131,7 +159,9 @@ class _Stack:
         self.slack, self.price = self.slack * (1.0 + step * relative), self.price * (1.0 + step * rise)
         self.x, self.violation = self.x + step * dx, self.violation - step * moved
 
-    def _direction(self, solve: Callable[[Array], Array], ease: Array, force: Array) -> tuple[Array, Array, Array]:
+    def _direction(
+        self, solve: Callable[[Array], Array], ease: Array, force: Array
+    ) -> tuple[Array, Array, Array]:
         """The steps in x, in the violation (negated), and in `a`."""
         pushed = force * ease
         dx = solve(self.residual + self._combine(self._gathered(pushed)))

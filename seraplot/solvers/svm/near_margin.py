@@ -32,7 +32,7 @@ class _Dual:
     linear: float
 
     def add(self, block: Block, beta: Array, sign: float) -> None:
-        s, linear = block.backend.read(block.backend.xp.sum(beta), block.linear_terms(beta, block.t)).tolist()
+        s, linear = block.backend.read(block.backend.xp.sum(beta), block.own_terms(beta, block.t)).tolist()
         self.v, self.s, self.linear = (
             self.v + sign * block.X.combine(beta),
             self.s + sign * s,

@@ -21,7 +21,7 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
     """The point after each Newton step. At first, rows within about `width` of a kink are free."""
     backend, xp, X = block.backend, block.backend.xp, block.X
     w, b, anchor = start.w, start.b, start.beta
-    box, residuals = block.hi - block.lo, block.residuals(w, b)
+    box, residuals = block.cost, block.residuals(w, b)
     # Scaled by the box, a row with weight 2 acts as two rows.
     sharpness, steps = 1.0 / width, 0
     while sharpness * width < 1e16:
@@ -30,9 +30,10 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         beta = block.clipped(values, sigma)
         gw, gb = w - block.v - X.combine(beta), -(block.s + xp.sum(beta)) * block.has_intercept
         centred, loss, moved = gw - gb * block.mean, block.loss(residuals), beta - anchor
-        box_gap = loss - block.linear_terms(beta, residuals)
+        box_gap = loss - block.own_terms(beta, residuals)
         free = (beta > block.lo) & (beta < block.hi)
-        weights = sigma * backend.floats(free & (beta != 0.0) if block.edge else free)
+        ease = sigma if block.soft is None else sigma / (1.0 + sigma * block.soft)
+        weights = ease * backend.floats(free & (beta != 0.0) if block.edge else free)
         dw, db = _direction(block, weights, gw, gb, sharpness)
         slope = gw @ dw + gb * db
         gap = box_gap + 0.5 * (centred @ centred) + xp.abs(gb) / sharpness
@@ -46,7 +47,7 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         def derivatives(step: Array) -> tuple[Array, Array]:
             trial = block.clipped(values - step * push, sigma)  # noqa: B023
             inside = (trial > block.lo) & (trial < block.hi) & (trial != 0.0)
-            bend = (push * backend.floats(inside)) @ change  # noqa: B023
+            bend = (ease * change * backend.floats(inside)) @ change  # noqa: B023
             return offset + step * length - trial @ change, length + bend  # noqa: B023
 
         step = line_search(backend, derivatives, slope, _LINE_TRIALS[backend.accelerated], backend.is_done)
@@ -67,7 +68,7 @@ def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: fl
     if not backend.accelerated:
         rows = backend.where_true(weights > 0.0)
         if not rows.shape[0]:
-            return gb * block.mean - gw, -gb / (sharpness * xp.max(block.hi - block.lo)) - (
+            return gb * block.mean - gw, -gb / (sharpness * xp.max(block.cost)) - (
                 gb * block.mean - gw
             ) @ block.mean
         F, weights = F.take(rows).astype(xp.float64), xp.take(weights, rows)

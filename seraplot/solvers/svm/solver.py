@@ -18,7 +18,7 @@ import numpy as np
 from seraplot.data.dataset import Dataset
 from seraplot.objectives.losses import Piecewise
 from seraplot.objectives.penalty import Penalty
-from seraplot.solvers.problem import Model, Problem, baseline, evaluate
+from seraplot.solvers.problem import Model, Problem, baseline, rounded_objective
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.all_rows import all_rows_iterations
 from seraplot.solvers.svm.near_margin import gatherable_share, near_margin_iterations
@@ -31,6 +31,7 @@ from seraplot.solvers.svm.updates import methods_for
 FLOOR = {True: 1e-3, False: 1e-6}
 # Scores and coefficients in float32 are uncertain by this share of the constant model's objective.
 _SINGLE_NOISE = 3e-8
+_PRIMAL_ROWS, _PRIMAL_ENTRIES, _PRIMAL_STEPS = 20, 0, 15
 SWEPT = 2**21
 BAND, LEAST, SUB, CTOL, WHOLE = 6.0, 1000, 7, 3e-3, 3
 
@@ -56,7 +57,7 @@ def solve(
     # At the floor, float32's noise is 30% of the default tol, so the solver leaves it that room.
     task = Task(problem, loss, constant, max(0.7 * tol, _SINGLE_NOISE) if single else tol, max_iter, seed)
     noise = _SINGLE_NOISE * c * constant.loss * single
-    for progress in (_iterations if loss.is_sharp else squared_iterations)(data, task, warm):
+    for progress in (_iterations if loss.is_sharp else _smooth_iterations)(data, task, warm):
         scale = np.maximum(progress.objective, problem.floor)
         # No objective is negative, so no gap is above 1.
         yield replace(progress, gap=np.clip(np.fmin(progress.gap, 1), 0, 1) + noise / scale, scale=scale)
@@ -64,11 +65,31 @@ def solve(
 
 def rounded(data: Dataset, loss: Piecewise, c: float, progress: Progress) -> Progress:
     """The progress of the model whose w is rounded to float32, by a pass in the precision of `data`."""
-    backend, xp = data.backend, data.backend.xp
-    model = replace(progress.model, w=backend.floats(xp.astype(progress.model.w, xp.float32)))
-    objective = evaluate(data, Problem(loss, Penalty(1.0), c, True, progress.scale), model)[1]
+    objective = rounded_objective(data, Problem(loss, Penalty(1.0), c, True, progress.scale), progress.model)
     gap = progress.gap + np.maximum(objective - progress.objective, 0) / progress.scale
-    return replace(progress, model=model, objective=objective, gap=gap)
+    return replace(progress, objective=objective, gap=gap)
+
+
+def _smooth_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
+    """Newton steps on the primal where rows are many, and the dual where they are few or those are slow."""
+    if not is_in_one_place(data):
+        yield from squared_iterations(data, task, warm)
+        return
+    done = 0
+    if data.n_rows > _PRIMAL_ROWS * data.n_columns and data.stored > _PRIMAL_ENTRIES:
+        for done, progress in enumerate(
+            squared_iterations(data, replace(task, max_iter=min(task.max_iter, _PRIMAL_STEPS)), warm), 1
+        ):
+            yield progress
+            if progress.gap.max() <= task.tol or done == task.max_iter:
+                return
+        warm = Warm(progress.model, None, 1.0)
+    yield from all_rows_iterations(data, replace(task, max_iter=task.max_iter - done), warm)
+
+
+def is_in_one_place(data: Dataset) -> bool:
+    """Whether one block can hold all the rows."""
+    return data.is_resident and len(data.sizes) == 1
 
 
 def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
@@ -77,7 +98,7 @@ def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progre
     size = int(max(BAND * math.sqrt(data.n_rows * (data.n_columns + 1)), least))
     method = methods_for(size, data.n_columns, data.is_sparse, data.backend.accelerated)[0]
     is_small = WHOLE * size > data.n_rows or (method == "sweeps" and data.stored <= SWEPT)
-    if data.is_resident and len(data.sizes) == 1 and is_small:
+    if is_in_one_place(data) and is_small:
         return all_rows_iterations(data, task, warm)
     return near_margin_iterations(data, task, warm.model if warm else _first_guess(data, task), size)
 

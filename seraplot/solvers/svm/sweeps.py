@@ -67,7 +67,7 @@ class _Sweeper:
         self.w, self.beta, self.level = start.w, start.beta, start.b + self.mean @ start.w
         self.imbalance = block.s + xp.sum(self.beta)
         self.v = block.v + block.X.combine(self.beta) - self.imbalance * self.mean
-        self.mass, energy = backend.read(xp.sum(block.hi - block.lo), xp.sum(self.energy)).tolist()
+        self.mass, energy = backend.read(xp.sum(block.cost), xp.sum(self.energy)).tolist()
         # Where c is large, β stays far inside its box, and the data's own scale sets the damping.
         self.damping = THETA * min(1.0 / width, 10 * m / (energy + TINY))
         self.active: Array = None  # None for all rows
@@ -104,7 +104,7 @@ class _Sweeper:
         b = self.level - self.mean @ self.w
         self.residuals = block.residuals(self.w, b)
         best_w, best_b, primal = block.stretched(self.w, b, self.beta, self.residuals)
-        dual = block.linear_terms(self.beta, block.t) - 0.5 * (self.v @ self.v) - self.level * self.imbalance
+        dual = block.own_terms(self.beta, block.t) - 0.5 * (self.v @ self.v) - self.level * self.imbalance
         dual_move = ((beta - before) / reach) @ (beta - before)
         primal_move = self.energy @ ((self.w - w) * (self.w - w)) + self.mass * (self.level - level) ** 2
         high, low, dual_move, primal_move = backend.read(primal, dual, dual_move, primal_move).tolist()
@@ -157,9 +157,12 @@ class _Sweeper:
             rise = move @ residuals
             if edge:
                 rise = rise - edge * xp.sum(xp.abs(part.beta + move) - xp.abs(part.beta))
+            own_bend = 0.0
+            if part.block.soft is not None:
+                rise, own_bend = rise - (part.block.soft * part.beta) @ move, (part.block.soft * move) @ move
             dv, total, lean = X.combine(move), xp.sum(move), move @ part.lean
             dz = gain * dv
-            bend = abs(dv @ dz + total * (stiffness * total - 2.0 * lean)) + TINY
+            bend = abs(dv @ dz + total * (stiffness * total - 2.0 * lean)) + (own_bend + TINY)
             step = backend.fraction(rise, bend)
             dz *= step
             z += dz

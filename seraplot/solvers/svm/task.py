@@ -1,5 +1,6 @@
 """What an SVM solver is asked, and what it reports after each iteration."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,15 +29,41 @@ class Task:
         """How far a typical score is from its target under the constant model."""
         if self.loss.classifies:
             return 1.0
-        return float(self.constant.loss[output] / self.constant.weight + self.loss.edge + TINY)
+        loss, mean = self.loss, float(self.constant.loss[output] / self.constant.weight)
+        return max(mean / loss.cap, math.sqrt(2 * loss.softness * mean)) + loss.edge + TINY
+
+    def _typical(self, output: int) -> float:
+        """The size of a typical pull."""
+        return (
+            1.0 if self.loss.is_sharp else min(self.loss.cap, self.residual_size(output) / self.loss.softness)
+        )
 
     def block(self, output: int, X: Matrix, t: Array, cost: Array) -> Block:
         """The block of these rows, as if there were no others."""
-        xp, classifies = X.backend.xp, self.loss.classifies
-        lo, hi = (xp.minimum(t * cost, 0.0), xp.maximum(t * cost, 0.0)) if classifies else (-cost, cost)
-        edge, floor = 0.0 if classifies else self.loss.edge, float(self.problem.floor[output])
+        xp, loss = X.backend.xp, self.loss
+        soft, cap = None if loss.is_sharp else loss.softness / cost, loss.cap * cost
+        if soft is not None:  # no row's loss at the optimum exceeds the constant model's objective
+            cap = xp.minimum(
+                cap, 2.0 * xp.sqrt(float(self.problem.cost * self.constant.loss[output] + TINY) / soft)
+            )
+        lo, hi = (xp.minimum(t * cap, 0.0), xp.maximum(t * cap, 0.0)) if loss.classifies else (-cap, cap)
+        edge, floor, v = (
+            0.0 if loss.classifies else loss.edge,
+            float(self.problem.floor[output]),
+            X.backend.zeros(X.n_columns),
+        )
         return Block(
-            X, t, lo, hi, classifies, edge, self.problem.fit_intercept, floor, X.backend.zeros(X.n_columns)
+            X,
+            t,
+            lo,
+            hi,
+            self._typical(output) * cost,
+            soft,
+            loss.classifies,
+            edge,
+            self.problem.fit_intercept,
+            floor,
+            v,
         )
 
 

@@ -80,7 +80,9 @@ class BlockSolver:
             if not self._is_proven[k] or self.is_exhausted:
                 models = (self.points[k], self._lowest[k], self._starts[k].point)
                 certified = [block.certified(replace(model, beta=self.points[k].beta)) for model in models]
-                self.points[k] = min(certified, key=lambda point: point.primal if point.primal == point.primal else math.inf)
+                self.points[k] = min(
+                    certified, key=lambda point: point.primal if point.primal == point.primal else math.inf
+                )
                 self.gaps[k] = block.relative_gap(self.points[k])
         return self.points
 
