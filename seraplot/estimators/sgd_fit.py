@@ -177,7 +177,9 @@ class SGD(LinearModel):
         if training.is_single and not data.is_single:
             # Data that needed float64 may need it in its coefficients too.
             loss = rounded_objective(data, problem, state.best) - state.objective
-            training = replace(training, is_single=bool((loss <= 1e-3 * np.maximum(state.objective, problem.floor)).all()))
+            training = replace(
+                training, is_single=bool((loss <= 1e-3 * np.maximum(state.objective, problem.floor)).all())
+            )
         if state is not resumed:
             save(state)
         if self.tol is None or state.has_converged(self.tol) or is_stalled():

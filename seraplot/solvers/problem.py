@@ -76,7 +76,9 @@ def evaluate(data: Dataset, problem: Problem, model: Model) -> tuple[Any, np.nda
 def rounded_objective(data: Dataset, problem: Problem, model: Model) -> np.ndarray:
     """The objective once w is rounded to float32, which large terms that cancel do not survive."""
     backend = data.backend
-    return evaluate(data, problem, Model(backend.floats(backend.xp.astype(model.w, backend.xp.float32)), model.b))[1]
+    return evaluate(
+        data, problem, Model(backend.floats(backend.xp.astype(model.w, backend.xp.float32)), model.b)
+    )[1]
 
 
 def choose(data: Dataset, where: np.ndarray, first: Model, second: Model) -> Model:

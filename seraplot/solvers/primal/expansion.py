@@ -121,7 +121,12 @@ class Expansion:
             slope = l2 * (along + step * length) - problem.cost * pull
             if l1:  # at a step of 1 coefficients reach zero, and the slope jumps
                 left, right = (
-                    slope + l1 * backend.dots(xp.copysign(direction.w * 0.0 + 1.0, model.w + near[:, None] * direction.w), direction.w)
+                    slope
+                    + l1
+                    * backend.dots(
+                        xp.copysign(direction.w * 0.0 + 1.0, model.w + near[:, None] * direction.w),
+                        direction.w,
+                    )
                     for near in ((1 - 1e-9) * step, (1 + 1e-9) * step)
                 )
                 slope = backend.clip(0.0 * slope, left, right)

@@ -1,0 +1,169 @@
+import datetime
+import decimal
+import io
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from support import ESTIMATORS, problem
+
+import seraplot as sp
+
+FROZEN = Path(__file__).with_name("version_1")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    sp.LinearSVC().fit(*problem(sp.LinearSVC)).save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def rewrite(path, name, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+    members[name] = change(members[name])
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, content in members.items():
+            archive.writestr(member, content)
+
+
+def npy(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_round_trip(kind, tmp_path):
+    X, y = problem(kind, classes=3)
+    X = pd.DataFrame(X.astype(np.float32), columns=["a", "é", "c d", "", "../f", "\0"])
+    model = kind(max_iter=np.int64(500), random_state=3).fit(X, y)
+    model.save(tmp_path / "model.bin")
+    assert os.listdir(tmp_path) == ["model.bin"]
+    joblib.dump(model, tmp_path / "joblib")
+    for copy in (
+        sp.load(str(tmp_path / "model.bin")),
+        joblib.load(tmp_path / "joblib"),
+        pickle.loads(pickle.dumps(model)),
+    ):
+        assert type(copy) is kind and copy.get_params() == model.get_params()
+        for name in ["coef_", "intercept_", *(name for name in vars(model) if name.endswith("_"))]:
+            np.testing.assert_array_equal(getattr(copy, name), getattr(model, name), strict=True)
+        np.testing.assert_array_equal(copy.predict(X), model.predict(X), strict=True)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [np.array(["a", "bé"]), np.array([False, True]), np.array([1, 2], np.uint8), np.array([b"a", b"b"])]
+    + [np.array(["2020", "2021"], "M8[Y]"), np.array(["a", "b"], np.dtypes.StringDType())]
+    + [np.array(pair, object) for pair in (["a", "b"], [1, 2**70], [decimal.Decimal(1), decimal.Decimal(2)])]
+    + [np.array([datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)])],
+)
+def test_label_types_are_kept(labels, tmp_path):
+    model = sp.LinearSVC(class_weight={labels[0]: 2.0}).fit(np.eye(2), labels)
+    model.save(tmp_path / "model")
+    copy = sp.load(tmp_path / "model")
+    np.testing.assert_array_equal(copy.predict(np.eye(2)), labels, strict=True)
+    assert copy.class_weight == model.class_weight
+
+
+def test_random_state_object_is_kept(tmp_path):
+    model = sp.SGDRegressor(random_state=np.random.RandomState(1)).fit(*problem(sp.SGDRegressor))
+    model.save(tmp_path / "model")
+    assert sp.load(tmp_path / "model").random_state.rand() == model.random_state.rand()
+
+
+def test_version_1_model_opens():
+    model = sp.load(FROZEN / "model.seraplot")
+    assert (type(model), model.c, model.class_weight) == (sp.LinearSVC, 2.0, {"high": 3.0})
+    assert (model.coef_[0], model.intercept_) == pytest.approx((-1, 100), rel=1e-3)
+    assert model.predict(pd.DataFrame({"x": [98, 102]})).tolist() == ["low", "high"]
+
+
+def test_version_1_checkpoint_resumes_and_stream_goes_on():
+    X = np.arange(40.0).reshape(20, 2) % 7
+    y = X @ [2, -1] + np.arange(20) % 2
+    sp.checkpoint_dir().mkdir()
+    sp.checkpoint_path("old").write_bytes((FROZEN / "checkpoint.seraplot").read_bytes())
+    model = sp.SGDRegressor().fit(X, y, "old")
+    assert model.history_[0] == sp.load(FROZEN / "checkpoint.seraplot").history_[0]
+    assert model.score(X, y) > 0.98
+    assert sp.load(FROZEN / "stream.seraplot").partial_fit(X, y).t_ == 40
+
+
+def test_every_truncation_and_flipped_bit_is_refused_or_harmless(saved):
+    whole, expected = saved.read_bytes(), sp.load(saved).coef_
+    for length in range(0, len(whole), 13):
+        saved.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            sp.load(saved)
+        saved.write_bytes(whole[:length] + bytes([whole[length] ^ 4]) + whole[length + 1 :])
+        try:
+            np.testing.assert_array_equal(sp.load(saved).coef_, expected)
+        except ValueError as error:
+            assert str(saved) in str(error)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda f: pickle.dump([1], f), lambda f: np.savez(f, a=[1]), lambda f: f.write(b"a,b")]
+)
+def test_foreign_file(write, tmp_path):
+    with open(tmp_path / "other", "wb") as file:
+        write(file)
+    with pytest.raises(ValueError, match="not a seraplot file"):
+        sp.load(tmp_path / "other")
+
+
+def test_newer_file(saved):
+    rewrite(saved, "seraplot.json", lambda text: json.dumps(json.loads(text) | {"version": 2}))
+    with pytest.raises(ValueError, match="newer seraplot"):
+        sp.load(saved)
+
+
+def test_huge_file(saved):
+    os.truncate(saved, 2**36)
+    with pytest.raises(ValueError, match="too large"):
+        sp.load(saved)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        npy(np.zeros((1, 6))).replace(b"(1, 6), }" + b" " * 12, b"(1, 6000000000000), }"),
+        npy(np.array([[print]])),
+        npy(np.full((1, 6), np.nan)),
+        npy(np.zeros((2, 6))),
+    ],
+    ids=["huge shape", "pickled objects", "NaN", "wrong shape"],
+)
+def test_damaged_array(saved, content):
+    rewrite(saved, "coef.npy", lambda _: content)
+    with pytest.raises(ValueError, match="damaged"):
+        sp.load(saved)
+
+
+def test_failed_save_keeps_the_old_file(saved, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space left"):
+        sp.LinearSVR().fit(*problem(sp.LinearSVR)).save(saved)
+    assert saved.read_bytes() == before and os.listdir(saved.parent) == ["model"]
+
+
+def test_save_keeps_links_and_permissions(saved):
+    saved.chmod(0o600)
+    (link := saved.with_name("link")).symlink_to(saved)
+    sp.LinearSVR().fit(*problem(sp.LinearSVR)).save(link)
+    assert (
+        link.is_symlink()
+        and isinstance(sp.load(saved), sp.LinearSVR)
+        and saved.stat().st_mode & 0o777 == 0o600
+    )

@@ -1,0 +1,126 @@
+import os
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from distributed import Client
+from support import CLASSIFIERS, ESTIMATORS, SGDS, SVM_LOSSES, assert_same_objective, problem
+
+import seraplot as sp
+from seraplot.data.cluster import ClusterDataset
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sending large graph")  # the tests' own `from_array`
+UNEVEN = (5, 0, 9000, 995, 0, 6000, 4000)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+        yield client
+
+
+def sorted_problem(kind, **settings):
+    X, y = problem(kind, n=sum(UNEVEN), **settings)
+    return X[np.argsort(y)], np.sort(y)
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_uneven_empty_and_sorted_partitions(kind, client):
+    X, y = sorted_problem(kind, classes=3)
+    lazy, weights = da.from_array(X, chunks=(UNEVEN, 4)), np.linspace(0, 2, len(y))
+    model = kind().fit(lazy, da.from_array(y, chunks=7000), sample_weight=weights)
+    assert_same_objective(model, kind().fit(X, y, sample_weight=weights), X, y, weights)
+    predicted = model.predict(lazy)
+    assert isinstance(predicted, da.Array)
+    np.testing.assert_allclose(predicted.compute(), model.predict(X), strict=True)
+    assert model.score(lazy, y, weights) == pytest.approx(model.score(X, y, weights))
+
+
+@pytest.mark.parametrize("kind", CLASSIFIERS)
+def test_frame_of_unknown_length_with_one_class_in_each_partition(kind, client):
+    X, y = sorted_problem(kind)
+    frame = pd.DataFrame(X, columns=list("abcdef")).assign(label=np.array(["no", "yes"])[y])
+    lazy = dd.concat([dd.from_pandas(part, npartitions=2) for _, part in frame.groupby("label")])
+    lazy, frame = lazy[lazy.a > -1], frame[frame.a > -1]
+    columns = list("abcdef")
+    model = kind(class_weight="balanced").fit(lazy[columns], lazy.label)
+    local = kind(class_weight="balanced").fit(frame[columns], frame.label)
+    weights = len(frame) / (2 * frame.label.map(frame.label.value_counts()).to_numpy(float))
+    assert_same_objective(model, local, frame[columns].to_numpy(), frame.label.to_numpy(), weights)
+    assert model.feature_names_in_.tolist() == columns
+    assert model.predict(lazy[columns]).compute().tolist() == model.predict(frame[columns]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"), [*SVM_LOSSES, (sp.SGDClassifier, "log_loss"), (sp.SGDRegressor, "huber")]
+)
+def test_csr_chunks_of_unknown_length(kind, loss, client):
+    X, y = problem(kind, n=4000, p=300, density=0.03)
+    kept = da.from_array(np.arange(len(y)), chunks=900) % 10 > 0
+    lazy = da.from_array(X, chunks=(900, -1))[kept].map_blocks(scipy.sparse.csr_matrix, meta=np.empty((0, 0)))
+    model, rows = kind(loss=loss).fit(lazy, da.from_array(y, chunks=900)[kept]), kept.compute()
+    assert_same_objective(model, kind(loss=loss).fit(X[rows], y[rows]), X[rows], y[rows])
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_x_stays_on_its_workers(kind, client):
+    X = da.random.default_rng(0).standard_normal((1_000_000, 20), chunks=(125_000, -1))
+    t = X[:, 0] + da.random.default_rng(1).standard_normal(len(X), chunks=125_000)
+    X, y = client.persist([X, t > 0 if kind in CLASSIFIERS else t])
+
+    def moved():
+        return sum(
+            client.run(
+                lambda dask_worker: sum(entry["total"] for entry in dask_worker.transfer_incoming_log)
+            ).values()
+        )
+
+    y.sum().compute()
+    before = moved()
+    last = kind().fit(X, y).history_[-1]
+    assert last["bytes"] + moved() - before < X.nbytes / 4
+    assert last["rounds"] < 60
+
+
+@pytest.mark.parametrize("kind", [sp.LinearSVC, sp.SGDRegressor])
+@pytest.mark.parametrize("fatal_round", [2, 5])
+def test_killed_worker_costs_only_time(kind, fatal_round, client, monkeypatch):
+    X, y = sorted_problem(kind)
+    client.wait_for_workers(2)
+    results, rounds, victims = ClusterDataset._results, iter(range(1, 10**6)), []
+
+    def results_after_a_kill(self, futures):
+        if next(rounds) == fatal_round:
+            (address, *_) = client.who_has(self._groups[:1])[self._groups[0].key]
+            victims.append(client.run(os.getpid, workers=[address])[address])
+            os.kill(victims[0], 9)
+        return results(self, futures)
+
+    monkeypatch.setattr(ClusterDataset, "_results", results_after_a_kill)
+    model = kind().fit(da.from_array(X, chunks=(2500, -1)), y)
+    assert victims
+    assert_same_objective(model, kind().fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("kind", SGDS)
+def test_checkpoint_moves_between_a_cluster_and_memory(kind, client):
+    X, y = sorted_problem(kind)
+    first = kind(max_iter=1, tol=None, early_stopping=True).fit(
+        da.from_array(X, chunks=(UNEVEN, -1)), y, "run"
+    )
+    second = kind(max_iter=2, tol=None, early_stopping=True).fit(X, y, "run")
+    last = kind(early_stopping=True).fit(da.from_array(X, chunks=(3000, -1)), y, "run")
+    assert last.history_[:2] == [first.history_[0], second.history_[1]]
+    assert_same_objective(last, kind().fit(X, y), X, y)
+
+
+def test_errors_name_the_row_of_the_whole(client):
+    X, y = sorted_problem(sp.LinearSVC)
+    with pytest.raises(ValueError, match="20000 rows and 19999 values"):
+        sp.LinearSVC().fit(da.from_array(X, chunks=(3000, -1)), y[1:])
+    X[12_345, 2] = np.nan
+    with pytest.raises(ValueError, match="NaN at row 12345, column 2"):
+        sp.LinearSVC().fit(da.from_array(X, chunks=(3000, -1)), y)

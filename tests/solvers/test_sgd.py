@@ -1,0 +1,166 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import ElasticNet
+from support import LOSSES, SGD_LOSSES, SGDS, objective, optimum, problem, targets
+
+import seraplot as sp
+
+TEXTBOOK = {"batch_size": 1, "precondition": False, "average": False, "shuffle": False}
+
+
+@pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES)
+def test_ends_within_one_percent(kind, loss, place):
+    X, y = problem(kind, n=600, classes=3)
+    weights = np.random.default_rng(1).uniform(0.2, 3, len(y))
+    model = kind(loss=loss, alpha=1e-3).fit(place(X), place(y), sample_weight=place(weights))
+    assert objective(model, X, y, weights) <= 1.01 * optimum(model, X, y, weights)
+
+
+@pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES)
+@pytest.mark.parametrize("shape", [(1500, 40), (300, 5000)])
+def test_sparse_ends_within_one_percent(kind, loss, shape, place_sparse):
+    X, y = problem(kind, *shape, density=0.05)
+    model = kind(loss=loss, alpha=1e-2).fit(place_sparse(X), y)
+    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+
+
+def plain_loop(model, X, y, epochs):
+    w, b, seen = np.zeros(X.shape[1]), 0.0, 0
+    for _ in range(epochs):
+        for x, t in zip(X, targets(model, y)[:, 0], strict=True):
+            eta = model.eta0 / (1 + model.alpha * seen)
+            w = w * (1 - eta * model.alpha)
+            f, loss, epsilon = x @ w + b, LOSSES[model.loss], getattr(model, "epsilon", None)
+            slope = (loss(f + 1e-7, t, epsilon) - loss(f - 1e-7, t, epsilon)) / 2e-7
+            w, b, seen = w - eta * slope * x, b - eta * slope, seen + 1
+    return np.append(w, b)
+
+
+@pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES)
+def test_one_row_case_is_the_textbook_rule(kind, loss, place):
+    X, y = problem(kind, n=40, p=3)
+    settings = {"loss": loss, "alpha": 0.05, "eta0": 0.005, **TEXTBOOK}
+    model = kind(max_iter=3, tol=None, **settings).fit(place(X), y)
+    np.testing.assert_allclose(
+        np.append(model.coef_, model.intercept_), plain_loop(model, X, y, 3), atol=1e-7
+    )
+    stream, classes = kind(**settings), {"classes": [0, 1]} if kind is sp.SGDClassifier else {}
+    for rows in (slice(0, 25), slice(25, 40)):
+        stream.partial_fit(place(X[rows]), y[rows], **classes)
+    np.testing.assert_allclose(
+        np.append(stream.coef_, stream.intercept_), plain_loop(model, X, y, 1), atol=1e-7
+    )
+
+
+@pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES)
+def test_plain_steps_converge_on_scaled_data(kind, loss):
+    X, y = problem(kind, n=1000)
+    model = kind(loss=loss, alpha=1e-3, precondition=False).fit(X, y)
+    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+
+
+@pytest.mark.parametrize(("eta0", "alpha"), [(1e3, 1e-4), (1e3, 1.0), (1e30, 1e-4), (1e-12, 1e-4)])
+def test_no_step_size_diverges_or_stalls(eta0, alpha, place):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(20, 2)), rng.integers(0, 2, 20)
+    model = sp.SGDClassifier(loss="squared_hinge", eta0=eta0, alpha=alpha).fit(place(X), y)
+    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "modified_huber"])
+@pytest.mark.parametrize("load", [load_breast_cancer, load_digits])
+def test_raw_nearly_separable_tables(loss, load):
+    X, y = load(return_X_y=True)
+    model = sp.SGDClassifier(loss=loss).fit(X, y)
+    proven = sp.LinearSVC(
+        c=1 / (model.alpha * len(y)), loss="hinge" if loss == "hinge" else "squared_hinge"
+    ).fit(X, y)
+    assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(proven.coef_, proven.intercept_))
+
+
+@pytest.mark.parametrize("loss", ["log_loss", "squared_hinge", "modified_huber"])
+def test_one_far_row_on_the_right_side_does_not_pin_its_column(loss):
+    X, y = problem(sp.SGDClassifier, n=800, p=3)
+    clean = sp.SGDClassifier(loss=loss).fit(X, y)
+    X[np.argmax(y), np.argmax(abs(clean.coef_))] = 1e7 * np.sign(clean.coef_[np.argmax(abs(clean.coef_))])
+    assert objective(sp.SGDClassifier(loss=loss).fit(X, y), X, y) <= 1.01 * objective(clean, X, y)
+
+
+@pytest.mark.parametrize("kind", SGDS)
+def test_epoch_count(kind):
+    X, y = problem(kind)
+    model = kind(tol=None, max_iter=25).fit(X, y)
+    values = [entry["objective"] for entry in model.history_]
+    assert model.n_iter_ == len(values) == 25
+    assert values == sorted(values, reverse=True)
+    assert values[-1] == pytest.approx(objective(model, X, y))
+    with pytest.warns(ConvergenceWarning, match="max_iter=1"):
+        assert kind(max_iter=1).fit(X, y).n_iter_ == 1
+
+
+def test_unit_of_y_does_not_matter():
+    X, y = problem(sp.SGDRegressor, n=3000)
+    small, large = (sp.SGDRegressor().fit(X, unit * y) for unit in (1e-9, 1e9))
+    assert small.n_iter_ == large.n_iter_
+    np.testing.assert_allclose(1e18 * small.coef_, large.coef_, rtol=1e-6)
+
+
+def test_seed_and_order():
+    X, y = problem(sp.SGDClassifier, n=3000)
+
+    def coef(**params):
+        return sp.SGDClassifier(max_iter=1, tol=None, **params).fit(X, y).coef_.tolist()
+
+    assert coef() == coef() != coef(random_state=1)
+    assert coef(shuffle=False) == coef(shuffle=False, random_state=1)
+
+
+def test_sorted_rows_do_no_harm_in_the_first_epoch():
+    X, y = problem(sp.SGDClassifier, n=20_011)
+    order = np.argsort(y)
+    model = sp.SGDClassifier(loss="log_loss", max_iter=1, tol=None).fit(X[order], y[order])
+    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+
+
+def check_elastic_net(X, y, placed, penalty):
+    model = sp.SGDRegressor(penalty=penalty, alpha=0.02, l1_ratio=0.6).fit(placed, y)
+    peer = ElasticNet(alpha=0.02, l1_ratio=1.0 if penalty == "l1" else 0.6, tol=1e-10, max_iter=10**5).fit(
+        X, y
+    )
+    assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(peer.coef_, peer.intercept_))
+    assert (model.coef_ == 0).sum() >= 0.8 * (peer.coef_ == 0).sum() > 0
+    model.set_params(tol=1e-9).fit(placed, y)
+    np.testing.assert_allclose(model.coef_, peer.coef_, atol=2e-3)
+    assert ((model.coef_ == 0) == (peer.coef_ == 0)).mean() > 0.99
+
+
+@pytest.mark.parametrize("penalty", ["l1", "elasticnet"])
+class TestSparsePenalties:
+    def test_dense_matches_elastic_net(self, penalty, place):
+        X, y = problem(sp.SGDRegressor, n=2000, p=30)
+        X = (X + X[:, :1]) * np.logspace(-2, 2, 30)
+        check_elastic_net(X, y, place(X), penalty)
+
+    def test_sparse_matches_elastic_net(self, penalty, place_sparse):
+        X, y = problem(sp.SGDRegressor, n=500, p=1500, density=0.1)
+        check_elastic_net(X, y, place_sparse(X), penalty)
+
+    def test_classifier_meets_the_optimality_conditions(self, penalty):
+        X, y = problem(sp.SGDClassifier, n=2000, p=30, classes=3)
+        model = sp.SGDClassifier(loss="log_loss", penalty=penalty, alpha=0.02, l1_ratio=0.5, tol=1e-9).fit(
+            X, y
+        )
+        l1, w, t = 0.02 if penalty == "l1" else 0.01, model.coef_, targets(model, y)
+        slope = (-t / (1 + np.exp(t * model.decision_function(X)))).T @ X / len(X) + (0.02 - l1) * w
+        assert (w == 0).any() and (abs(slope[w == 0]) <= l1 + 1e-5).all()
+        np.testing.assert_allclose(slope[w != 0], -l1 * np.sign(w[w != 0]), atol=1e-4)
+
+
+def test_no_penalty_is_least_squares():
+    X, y = problem(sp.SGDRegressor)
+    X = np.column_stack([X, X[:, 0], np.ones(len(X))])
+    model = sp.SGDRegressor(penalty=None, alpha=10.0, tol=1e-8).fit(X, y)
+    np.testing.assert_allclose(model.predict(X), X @ np.linalg.lstsq(X, y)[0], atol=1e-3)
+    assert abs(model.coef_).max() < 10

@@ -1,0 +1,135 @@
+"""Problems, objectives and optima for the tests, written without the library's own code."""
+
+import array_api_strict
+import numpy as np
+import scipy.optimize
+import scipy.sparse
+from sklearn.base import is_classifier
+from sklearn.svm import SVC, SVR
+
+import seraplot as sp
+from seraplot.backend import cuda
+from seraplot.backend.base import Backend
+
+STAND_IN = array_api_strict.Device("device1")
+CLASSIFIERS = [sp.SGDClassifier, sp.LinearSVC]
+REGRESSORS = [sp.SGDRegressor, sp.LinearSVR]
+ESTIMATORS = CLASSIFIERS + REGRESSORS
+SGDS = [sp.SGDClassifier, sp.SGDRegressor]
+SVMS = [sp.LinearSVC, sp.LinearSVR]
+
+LOSSES = {
+    "hinge": lambda f, y, e: np.maximum(0, 1 - y * f),
+    "squared_hinge": lambda f, y, e: np.maximum(0, 1 - y * f) ** 2,
+    "log_loss": lambda f, y, e: np.logaddexp(0, -y * f),
+    "modified_huber": lambda f, y, e: np.where(y * f >= -1, np.maximum(0, 1 - y * f) ** 2, -4 * y * f),
+    "squared_error": lambda f, y, e: (y - f) ** 2 / 2,
+    "huber": lambda f, y, e: np.where(abs(y - f) <= e, (y - f) ** 2 / 2, e * (abs(y - f) - e / 2)),
+    "epsilon_insensitive": lambda f, y, e: np.maximum(0, abs(y - f) - e),
+    "squared_epsilon_insensitive": lambda f, y, e: np.maximum(0, abs(y - f) - e) ** 2,
+}
+SGD_LOSSES = [(sp.SGDClassifier, name) for name in list(LOSSES)[:4]]
+SGD_LOSSES += [(sp.SGDRegressor, name) for name in list(LOSSES)[4:7]]
+SVM_LOSSES = [(sp.LinearSVC, name) for name in list(LOSSES)[:2]] + [
+    (sp.LinearSVR, name) for name in list(LOSSES)[6:]
+]
+
+
+def host(array):
+    if scipy.sparse.issparse(array) or isinstance(array, np.ndarray):
+        return array
+    return array.get() if hasattr(array, "get") else np.from_dlpack(array)
+
+
+def problem(kind, n=300, p=6, classes=2, density=1.0, noise=0.5, seed=0):
+    """Noisy linear data for an estimator class."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((n, p)) * (rng.random((n, p)) < density)
+    scores = X @ rng.standard_normal((p, classes))
+    scores = scores / scores.std() + noise * rng.standard_normal((n, classes)) + [0.4, *[0] * (classes - 1)]
+    return X, scores.argmax(axis=1) if kind in CLASSIFIERS else scores[:, 0]
+
+
+def targets(model, y):
+    """One column for each output."""
+    if not is_classifier(model):
+        return np.asarray(y, float)[:, None]
+    classes = np.unique(y)
+    return np.where(np.asarray(y)[:, None] == classes[len(classes) == 2 :], 1.0, -1.0)
+
+
+def strengths(model, weights):
+    """The objective as `cost · Σ s L + l2 ‖w‖² / 2 + l1 ‖w‖₁`."""
+    if hasattr(model, "c"):
+        return model.c, 1.0, 0.0
+    share = {"l1": 1.0, "elasticnet": model.l1_ratio}.get(model.penalty, 0.0)
+    alpha = model.alpha * (model.penalty is not None)
+    return 1 / weights.sum(), alpha * (1 - share), alpha * share
+
+
+def objective(model, X, y, weights=None, at=None):
+    """The documented objective of `model`, summed over its outputs, at its own or another (w, b)."""
+    weights = np.ones(len(y)) if weights is None else np.asarray(weights, float)
+    w, b = at or (model.coef_, model.intercept_)
+    w, (cost, l2, l1) = np.atleast_2d(np.asarray(w, float)), strengths(model, weights)
+    losses = LOSSES[model.loss](X @ w.T + b, targets(model, y), getattr(model, "epsilon", None))
+    return cost * (weights @ losses).sum() + l2 * (w * w).sum() / 2 + l1 * abs(w).sum()
+
+
+def optimum(model, X, y, weights=None):
+    """The least objective under an L2 penalty, by LIBSVM for losses with kinks and by L-BFGS for the rest."""
+    weights = np.ones(len(y)) if weights is None else weights
+    cost, l2, _ = strengths(model, weights)
+    epsilon, solutions = getattr(model, "epsilon", None), []
+    for t in targets(model, y).T:
+        if model.loss in ("hinge", "epsilon_insensitive"):
+            peer = SVC() if epsilon is None else SVR(epsilon=epsilon)
+            peer.set_params(kernel="linear", C=cost / l2, tol=1e-7).fit(X, t, sample_weight=weights)
+            solutions.append(np.append(peer.coef_, peer.intercept_))
+            continue
+
+        def value_and_gradient(x, t=t):
+            w, loss = x[:-1], LOSSES[model.loss]
+            f = X @ w + x[-1]
+            slopes = cost * weights * (loss(f + 1e-6, t, epsilon) - loss(f - 1e-6, t, epsilon)) / 2e-6
+            gradient = np.append(slopes @ X + l2 * w, slopes.sum() * model.fit_intercept)
+            return cost * weights @ loss(f, t, epsilon) + l2 * w @ w / 2, gradient
+
+        options = {"ftol": 1e-14, "gtol": 1e-10, "maxiter": 5000}
+        start = np.zeros(X.shape[1] + 1)
+        solutions.append(
+            scipy.optimize.minimize(value_and_gradient, start, jac=True, method="L-BFGS-B", options=options).x
+        )
+    solutions = np.array(solutions)
+    return objective(model, X, y, weights, at=(solutions[:, :-1], solutions[:, -1]))
+
+
+def promise(model):
+    """How far above the optimum a default fit may end."""
+    return 1e-4 if hasattr(model, "c") else 1e-2
+
+
+def assert_same_objective(model, other, X, y, weights=None):
+    assert abs(objective(model, X, y, weights) / objective(other, X, y, weights) - 1) <= 1.01 * promise(model)
+
+
+class FakeGpu(Backend):
+    """The stand-in device under a GPU's name, with a memory budget. It records what is uploaded."""
+
+    def __init__(self, index=0, free=2.0**40):
+        super().__init__(array_api_strict, STAND_IN)
+        self.name, self.free, self.uploads = f"cuda:{index}", free, []
+
+    def free_bytes(self):
+        return self.free
+
+    def upload(self, matrix):
+        self.uploads.append(matrix.nbytes)
+        return super().upload(matrix)
+
+
+def install_gpus(monkeypatch, *gpus):
+    monkeypatch.setattr(cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(cuda, "current_index", lambda: 0)
+    monkeypatch.setattr(cuda, "backend", gpus.__getitem__)
+    monkeypatch.setattr(cuda, "working_backend", cuda.working_backend.__wrapped__)
