@@ -84,7 +84,7 @@ def optimum(model, X, y, weights=None):
     for t in targets(model, y).T:
         if model.loss in ("hinge", "epsilon_insensitive"):
             peer = SVC() if epsilon is None else SVR(epsilon=epsilon)
-            peer.set_params(kernel="linear", C=cost / l2, tol=1e-7).fit(X, t, sample_weight=weights)
+            peer.set_params(kernel="linear", C=cost / l2, tol=1e-5).fit(X, t, sample_weight=weights)
             solutions.append(np.append(peer.coef_, peer.intercept_))
             continue
 

@@ -79,10 +79,6 @@ class Backend:
         """Row values at a slice of the rows, or at numbered rows."""
         return values[..., rows] if isinstance(rows, slice) else self.xp.take(values, rows, axis=-1)
 
-    def row_major(self, matrix: Array) -> Array:
-        """The matrix with each row in one piece of memory."""
-        return self.xp.reshape(self.xp.reshape(matrix, (-1,)), matrix.shape)
-
     def take_rows(self, matrix: Array, rows: Array) -> Array:
         return self.xp.take(matrix, rows, axis=0)
 
@@ -108,6 +104,14 @@ class Backend:
         """Ascending indices of the true entries. This waits for the device."""
         return self.xp.nonzero(mask)[0]
 
+    def counts(self, mask: Array) -> Array:
+        """How many entries of each row are true. CuPy's own count would give each row one thread block."""
+        return self.xp.sum(self.floats(mask), axis=1)
+
+    def over_sides(self, reduce: Callable[..., Array], values: Array) -> Array:
+        """`reduce` of (2, K, m) to (K, 1), in the two steps that a GPU has fast kernels for."""
+        return reduce(reduce(values, axis=2, keepdims=True), axis=0)
+
     def dots(self, first: Array, second: Array) -> Array:
         """Inner products along the last axis."""
         return self.xp.sum(first * second, axis=-1)
@@ -115,9 +119,9 @@ class Backend:
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return self.xp.sum(matrix * matrix, axis=axis)
 
-    def triangle(self, stack: Array) -> Array:
-        """The R of each QR factorisation of a stack (K, m, p)."""
-        return self.xp.linalg.qr(stack)[1]
+    def root_inverse(self, stack: Array) -> Array:
+        """The inverse of the R of each QR factorisation of a stack (K, m, p)."""
+        return self.xp.linalg.inv(self.xp.linalg.qr(stack)[1])
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
         """Solves with a stack (K, m, m) of positive definite matrices, for right sides (K, m)."""

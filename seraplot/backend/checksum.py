@@ -39,6 +39,8 @@ def checksum(X: Matrix, first_row: int) -> int:
 
 
 def _bits(library: Any, values: Array) -> Array:
+    if values.dtype == np.float32:  # a GPU reads float32's subnormal numbers as zero
+        values = values * (abs(values) >= np.finfo(np.float32).tiny)
     bits = library.add(values, 0.0, dtype=np.float64).view(np.uint64)  # the sum turns −0 into 0
     bits ^= bits >> np.uint64(32)  # or two changes of sign in one row would cancel
     return bits

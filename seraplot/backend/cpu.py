@@ -95,6 +95,12 @@ class NumpyBackend(Backend):
     def where_true(self, mask: Array) -> Array:
         return mask.nonzero()[0]
 
+    def counts(self, mask: Array) -> Array:
+        return np.array([np.count_nonzero(row) for row in mask], float)
+
+    def over_sides(self, reduce: Callable[..., Array], values: Array) -> Array:
+        return reduce(values, axis=(0, 2))[:, None]
+
     def dots(self, first: Array, second: Array) -> Array:
         if first.flags.c_contiguous and second.flags.c_contiguous:
             return np.vecdot(first, second)
@@ -108,8 +114,8 @@ class NumpyBackend(Backend):
             return np.vecdot(matrix, matrix, axis=int(matrix.strides[0] > matrix.strides[1])).sum()
         return np.einsum({None: "i,i->", 0: "ij,ij->j", 1: "ij,ij->i"}[axis], matrix, matrix)
 
-    def triangle(self, stack: Array) -> Array:
-        return np.linalg.qr(stack, mode="r")
+    def root_inverse(self, stack: Array) -> Array:
+        return np.array([lapack.dtrtri(root)[0] for root in np.linalg.qr(stack, mode="r")])
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
         factors = [_cholesky(matrix) for matrix in matrices]

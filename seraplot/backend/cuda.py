@@ -79,13 +79,23 @@ class CupyBackend(Backend):
         return _square_sum_kernel()(matrix, axis=axis)
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
-        # CuPy solves a stack with a batched routine made for small matrices; cuSOLVER takes the rest.
-        if matrices.shape[0] > 1 and matrices.shape[1] <= 256:
+        if _suits_batched(matrices):
             return super().solver(matrices)
         stack, solve = self._cupy.stack, self._cupy.linalg.solve
         return lambda right: stack(
             [solve(matrix, side) for matrix, side in zip(matrices, right, strict=True)]
         )
+
+    def inverse(self, matrices: Array) -> Array:
+        inverse = self._cupy.linalg.inv
+        return (
+            inverse(matrices)
+            if _suits_batched(matrices)
+            else self._cupy.stack([inverse(one) for one in matrices])
+        )
+
+    def root_inverse(self, stack: Array) -> Array:
+        return self.inverse(self._cupy.linalg.qr(stack, mode="r"))
 
     def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function not in self._kernels:
@@ -98,7 +108,7 @@ class CupyBackend(Backend):
             return self._upload_array(matrix)
         parts = tuple(self._upload_array(part) for part in (matrix.data, matrix.indices, matrix.indptr))
         result = self.sparse.csr_matrix(parts, shape=matrix.shape)
-        result.sum_duplicates()  # now, or the first product would do it under another thread's feet
+        result.has_canonical_format = True  # `devices.place` has seen to it; finding out would wait
         return result
 
     def streamed(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -125,10 +135,23 @@ class CupyBackend(Backend):
         return self._cupy.cuda.Stream(non_blocking=True)
 
     def _upload_array(self, host: np.ndarray) -> Array:
-        result = self._cupy.empty(host.shape, host.dtype)
+        dtype = host.dtype.newbyteorder("=") if host.itemsize <= 8 else np.dtype(float)
+        result = self._cupy.empty(host.shape, dtype)
         for start, stop in spans(len(host), math.ceil(host.nbytes / _UPLOAD_BYTES)):
-            result[start:stop].set(np.ascontiguousarray(host[start:stop]))
+            result[start:stop].set(np.ascontiguousarray(host[start:stop], dtype))
         return result
+
+
+def _suits_batched(matrices: Array) -> bool:
+    """CuPy gives any stack to routines made for many small matrices, and a single matrix to cuSOLVER."""
+    return bool(matrices.shape[0] > 1 and matrices.shape[1] <= 256)
+
+
+def is_failure(error: Exception) -> bool:
+    """Whether the GPU or its libraries may have caused the error, rather than the user's input."""
+    return isinstance(error, MemoryError | RuntimeError | ImportError) or type(error).__module__.startswith(
+        "cupy"
+    )
 
 
 @functools.cache

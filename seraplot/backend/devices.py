@@ -99,6 +99,9 @@ def place(X: Matrix, backend: Backend, job: Job) -> Matrix:
     if X.backend is not CPU:
         with X.backend.active():
             X = kind(X.backend.to_host(X.array), CPU)
+    if X.is_sparse and backend is not CPU and not X.array.has_canonical_format:
+        X = Csr(X.array.copy(), CPU)
+        X.array.sum_duplicates()  # on the device this would take several times the memory of X
     # Gathered batches and blocks take up to a quarter of a dense X; a sparse one is copied in pieces.
     if (
         backend is CPU

@@ -116,6 +116,8 @@ class Matrix(ABC):
     @property
     def _copies(self) -> list[tuple[int, int]]:
         """Stretches of rows small enough to copy."""
+        if self.backend.accelerated and self.is_sparse:  # cutting it would copy more than squaring it does
+            return [(0, self.n_rows)]
         entries = max(2**25 if self.backend.accelerated else 2**18, 8 * self.n_columns)
         return spans(self.n_rows, -(-self.stored // entries))
 
@@ -191,7 +193,7 @@ class Dense(Matrix):
 
 
 class Csr(Matrix):
-    """A CSR matrix in canonical form: sorted indices and no duplicates."""
+    """A CSR matrix. On a GPU its indices are sorted and have no duplicates."""
 
     is_sparse = True
 

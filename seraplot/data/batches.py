@@ -87,17 +87,25 @@ def _plan(partition: Partition, size: int, seed: int | None) -> tuple[list[slice
         return [slice(start, stop) for start, stop in spans(n_rows, count)], 1
     length = max(1, size // _RUNS_PER_BATCH)
     rng = np.random.default_rng([seed, partition.first_row])
-    n_runs, window = n_rows // length, 1
-    keys = rng.random(n_runs)
+    n_runs, windows = n_rows // length, [np.arange(n_rows // length)]
     if partition.source.on_disk:
         stretch = max(1, _STRETCH_ENTRIES * n_runs // max(1, partition.source.matrix.stored))
-        keys += (rng.permutation(n_runs // stretch + 1) // _WINDOW_STRETCHES)[np.arange(n_runs) // stretch]
-        window = max(1, stretch * _WINDOW_STRETCHES * length // size)
-    runs = np.argsort(keys)
-    plan: list[slice | _Runs] = [_Runs(np.sort(runs[a:b]), length) for a, b in spans(n_runs, count)]
+        stretches = np.split(windows[0], range(stretch, n_runs, stretch))
+        order = rng.permutation(len(stretches))
+        groups = [np.sort(order[a:b]) for a, b in spans(len(order), -(-len(order) // _WINDOW_STRETCHES))]
+        windows = [np.concatenate([stretches[i] for i in group]) for group in groups]
+    plan: list[slice | _Runs] = []
+    together = -(-count // len(windows))
+    for runs in windows:
+        # Each batch is dealt one run of every few, so that it spans whatever the rows are sorted by.
+        dealt = rng.permuted(np.tile(np.arange(together), (-(-len(runs) // together), 1)), axis=1).ravel()[
+            : len(runs)
+        ]
+        hands = np.split(runs[np.argsort(dealt, kind="stable")], np.cumsum(np.bincount(dealt))[:-1])
+        plan += [_Runs(hand, length) for hand in hands if len(hand)]
     if n_rows % length:
         plan.append(slice(n_runs * length, n_rows))
-    return plan, window
+    return plan, together if len(windows) > 1 else 1
 
 
 def _cut(matrix: Matrix, selection: slice | _Runs) -> Matrix:

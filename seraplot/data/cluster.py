@@ -70,8 +70,8 @@ class ClusterDataset(Dataset):
         self.sizes = [size for fact in facts for size in fact["sizes"]]
         self.stored = sum(fact["stored"] for fact in facts)
         self.is_single = any(fact["is_single"] for fact in facts)
-        self.n_columns, self.n_outputs, self.is_sparse, self.device = itemgetter(
-            "n_columns", "n_outputs", "is_sparse", "device"
+        self.n_columns, self.n_outputs, self.is_sparse, self.device, self.accelerated = itemgetter(
+            "n_columns", "n_outputs", "is_sparse", "device", "accelerated"
         )(facts[0])
 
     def traffic(self) -> dict[str, int]:
@@ -120,7 +120,7 @@ class ClusterDataset(Dataset):
 
 
 def _describe(local: LocalDataset, _anchors: Any) -> dict[str, Any]:
-    names = ("sizes", "stored", "n_columns", "n_outputs", "is_sparse", "is_single", "device")
+    names = ("sizes", "stored", "n_columns", "n_outputs", "is_sparse", "is_single", "device", "accelerated")
     return {name: getattr(local, name) for name in names}
 
 

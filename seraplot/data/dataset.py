@@ -27,6 +27,7 @@ class Dataset(ABC):
     is_single: bool  # whether products with X are in float32
     is_resident: bool  # whether X is in the memory of `backend`, so that a block may be all of it
     device: str  # where the partitions are computed
+    accelerated: bool  # whether that is an accelerator
 
     def traffic(self) -> dict[str, int]:
         """The rounds and bytes exchanged with other processes so far, if there are any."""
@@ -76,6 +77,7 @@ class LocalDataset(Dataset):
         self.partitions = partitions
         source = partitions[0].source
         self.backend, self.device = source.backend, source.backend.name
+        self.accelerated = source.backend.accelerated
         self.sizes = [partition.n_rows for partition in partitions]
         self.n_columns = source.matrix.n_columns
         self.n_outputs = partitions[0].n_outputs

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.validation import check_random_state, validate_data
 
-from seraplot.backend import devices
+from seraplot.backend import cuda, devices
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
 from seraplot.data.census import Origin, check_values
@@ -127,15 +127,19 @@ class LinearModel(BaseEstimator):
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         names, may_fall_back = self._column_names(X), False
 
-        def attempt(device: str) -> Outcome:
+        def on_upload() -> None:
             nonlocal may_fall_back
+            may_fall_back = devices.resolve(self.device) == "auto"
+
+        def attempt(device: str) -> Outcome:
             settings = {
                 "class_weight": getattr(self, "class_weight", None),
                 "classes": classes,
                 "device": device,
             }
-            with training_data(X, y, sample_weight, classifies=self._classifies, **settings) as training:
-                may_fall_back = training.is_uploaded and devices.resolve(device) == "auto"
+            with training_data(
+                X, y, sample_weight, classifies=self._classifies, on_upload=on_upload, **settings
+            ) as training:
                 data = training.data
                 known = {
                     "_classes": training.classes,
@@ -146,8 +150,8 @@ class LinearModel(BaseEstimator):
 
         try:
             outcome = attempt(self.device)
-        except (MemoryError, RuntimeError) as error:  # CuPy's errors are of these two kinds
-            if not may_fall_back:
+        except Exception as error:
+            if not (may_fall_back and cuda.is_failure(error)):
                 raise
             devices.warn_of_fallback(RuntimeError(f"the GPU failed ({type(error).__name__}: {error})."))
             outcome = attempt("cpu")
@@ -279,6 +283,7 @@ class LinearModel(BaseEstimator):
             document["feature_names"] = self.feature_names_in_.tolist()
         if self._classes is not None and self._classes.dtype.hasobject:
             document["classes"] = values.encode(self._classes.tolist())
+            document["classes_dtype"] = self._classes.dtype.kind
         elif self._classes is not None:
             arrays["classes"] = self._classes
         return Record(document, arrays)
@@ -297,7 +302,9 @@ class LinearModel(BaseEstimator):
             arrays.get("classes"),
         )
         if "classes" in document:
-            model._classes = np.fromiter(values.decode(document["classes"]), object)
+            model._classes = np.fromiter(values.decode(document["classes"]), object).astype(
+                document["classes_dtype"]
+            )
         n_outputs, model.n_features_in_ = model._coef.shape
         if "feature_names" in document:
             model.feature_names_in_ = np.array(document["feature_names"], object).reshape(

@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 from seraplot.backend.base import Array, Backend
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import OPTIONAL_TOL, one_of
-from seraplot.estimators.sgd_fit import DEFAULT_PATIENCE, SGD
+from seraplot.estimators.sgd_fit import SGD
 from seraplot.inputs.targets import read_labels
 from seraplot.objectives.losses import Loss, classification_loss, regression_loss
 from seraplot.objectives.probabilities import log_probabilities, probabilities
@@ -118,7 +118,7 @@ class SGDClassifier(LinearClassifier, SGD):
         shuffle: bool = True,
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
-        n_iter_no_change: int = DEFAULT_PATIENCE,
+        n_iter_no_change: int = 5,
         warm_start: bool = False,
         device: str = "auto",
         output_type: str = "array",
@@ -220,7 +220,7 @@ class SGDRegressor(LinearRegressor, SGD):
         shuffle: bool = True,
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
-        n_iter_no_change: int = DEFAULT_PATIENCE,
+        n_iter_no_change: int = 5,
         warm_start: bool = False,
         device: str = "auto",
         output_type: str = "array",

@@ -27,7 +27,6 @@ from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.stream import Stream
 
 _MAY_CHANGE = ("max_iter", "tol", "device", "verbose", "output_type")
-DEFAULT_PATIENCE = 5
 
 
 class SGD(LinearModel):
@@ -66,14 +65,6 @@ class SGD(LinearModel):
 
     @abstractmethod
     def _loss(self) -> Loss: ...
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        if self.n_iter_no_change != DEFAULT_PATIENCE and not self.early_stopping:
-            raise ValueError(
-                "n_iter_no_change needs early_stopping=True. Without it a fit stops by its distance "
-                "from the optimum, which tol sets."
-            )
 
     def _penalty(self) -> Penalty:
         alpha = 0.0 if self.penalty is None else float(self.alpha)
@@ -176,7 +167,10 @@ class SGD(LinearModel):
                 raise
         if training.is_single and not data.is_single:
             # Data that needed float64 may need it in its coefficients too.
-            loss = rounded_objective(data, problem, state.best) - state.objective
+            loss = (
+                rounded_objective(data, problem.loss, problem.penalty, problem.cost, state.best)
+                - state.objective
+            )
             training = replace(
                 training, is_single=bool((loss <= 1e-3 * np.maximum(state.objective, problem.floor)).all())
             )

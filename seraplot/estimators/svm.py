@@ -13,8 +13,10 @@ from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import explains_upper_c, one_of
 from seraplot.inputs.training import Training
 from seraplot.objectives.losses import Loss, Piecewise, classification_loss, regression_loss
+from seraplot.objectives.penalty import Penalty
+from seraplot.solvers.problem import rounded_objective
+from seraplot.solvers.svm.solver import solve
 from seraplot.solvers.svm.task import Warm
-from seraplot.solvers.svm.solver import rounded, solve
 
 
 class _SVM(LinearModel):
@@ -52,15 +54,16 @@ class _SVM(LinearModel):
                 beta = None if self._beta is None else data.backend.asarray(self._beta)
                 warm = Warm(self._previous_model(training, origin), beta, c / self.C_)
             limits = {"tol": tol, "max_iter": int(self.max_iter), "seed": self._seed()}
-            for progress in solve(data, loss, c, centred, single=training.is_single, warm=warm, **limits):
-                gap = float(progress.gap.max())
+            for report in solve(data, loss, c, centred, single=training.is_single, warm=warm, **limits):
+                progress, gap = report.progress, float(report.gap.max())
                 history.add(objective=float(progress.objective.sum()), gap=gap, **data.traffic())
         is_single = training.is_single
         if is_single and not data.is_single:
             # Data that needed float64 may need it in its coefficients too, for the gap to hold.
-            narrow = rounded(data, loss, c, progress)
-            if is_single := bool(narrow.gap.max() <= tol):
-                progress, history.entries[-1]["gap"] = narrow, (gap := float(narrow.gap.max()))
+            rise = rounded_objective(data, loss, Penalty(1.0), c, progress.model) - progress.objective
+            rounded_gap = float((report.gap + np.maximum(rise, 0) / report.scale).max())
+            if is_single := rounded_gap <= max(tol, 1.01 * gap):
+                history.entries[-1]["gap"] = gap = rounded_gap
         n_iter, keeps_beta = len(history.entries), self.warm_start and progress.beta is not None
         attributes = known | self._coefficients(
             replace(training, is_single=is_single), progress.model, origin

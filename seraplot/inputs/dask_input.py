@@ -1,17 +1,20 @@
 """Dask arrays and data frames. Dask is imported only once one of its collections has been passed."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from seraplot.backend.matrix import spans
 from seraplot.data.cluster import ClusterDataset
 from seraplot.data.dataset import Dataset
-from seraplot.inputs.table import Table, local_dataset, read_table
+from seraplot.inputs.table import Table, local_dataset
+
+Reader: TypeAlias = Callable[[Any, Any, Any, int], Table]  # X, y, weights and the first row
 
 
 def is_collection(value: Any) -> bool:
@@ -86,7 +89,9 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
         if vector is None or np.isscalar(vector):
             return [vector] * len(sizes)
         if hasattr(vector, "to_dask_array"):
-            vector = vector.to_dask_array(lengths=True)
+            with warnings.catch_warnings():  # labels are meant to become objects
+                warnings.filterwarnings("ignore", ".*converting pandas extension dtypes")
+                vector = vector.to_dask_array(lengths=True)
         elif not is_collection(vector):
             vector = da.from_array(np.asarray(vector), chunks=-1, name=False)
         if np.isnan(vector.shape[0]):
@@ -105,9 +110,9 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
 class ClusterTables:
     """Tables on the workers that hold their chunks of X."""
 
-    def __init__(self, chunks: Chunks, summarise: Callable[[Table], Any], classifies: bool) -> None:
-        self._chunks, self._classifies = chunks, classifies
-        self.summaries = chunks.client.gather(chunks.each(_summarise, summarise, classifies))
+    def __init__(self, chunks: Chunks, read: Reader, summarise: Callable[[Table], Any]) -> None:
+        self._chunks, self._read = chunks, read
+        self.summaries = chunks.client.gather(chunks.each(_summarise, read, summarise))
 
     def dataset(self, classes: np.ndarray | None, device: str) -> Dataset:
         client, triples = self._chunks.client, self._chunks.triples
@@ -121,25 +126,22 @@ class ClusterTables:
         groups = []
         for group in members:
             own, first_rows = [list(triples[i]) for i in group], [self._chunks.first_rows[i] for i in group]
-            groups.append(
-                client.submit(_build, own, first_rows, self._classifies, classes, device, pure=False)
-            )
+            groups.append(client.submit(_build, own, first_rows, self._read, classes, device, pure=False))
         return ClusterDataset(
             client, groups, [[triples[i][0] for i in group] for group in members], Counter()
         )
 
 
 def _summarise(
-    X: Any, y: Any, weights: Any, summarise: Callable[[Table], Any], classifies: bool, first_row: int
+    X: Any, y: Any, weights: Any, read: Reader, summarise: Callable[[Table], Any], first_row: int
 ) -> Any:
-    return summarise(read_table(X, y, weights, classifies, first_row))
+    return summarise(read(X, y, weights, first_row))
 
 
-def _build(triples: list[Any], first_rows: list[int], classifies: bool, classes: Any, device: str) -> Dataset:
-    tables = [
-        read_table(X, y, w, classifies, row) for (X, y, w), row in zip(triples, first_rows, strict=True)
-    ]
-    return local_dataset(tables, classes, device)
+def _build(triples: list[Any], first_rows: list[int], read: Reader, classes: Any, device: str) -> Dataset:
+    return local_dataset(
+        [read(*triple, row) for triple, row in zip(triples, first_rows, strict=True)], classes, device
+    )
 
 
 def map_rows(X: Any, function: Callable[[Any], Any], empty: np.ndarray) -> Any:

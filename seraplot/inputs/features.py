@@ -49,6 +49,7 @@ def read_features(X: Any, allow_empty: bool = False) -> Features:
 
 
 def _host_array(X: Any) -> np.ndarray:
+    names = getattr(X, "columns", None)
     if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
         X = X.astype(float).filled(np.nan)
     if hasattr(X, "iloc") and X.ndim == 2 and not _is_plain_frame(X):
@@ -71,9 +72,8 @@ def _host_array(X: Any) -> np.ndarray:
         return array
     for (row, column), value in np.ndenumerate(array):
         if isinstance(value, str | bytes):
-            raise ValueError(
-                f"X must hold numbers, but has the text {value!r} at row {row}, column {column}."
-            )
+            place = f"row {row}, column {column if names is None else names[column]!r}"
+            raise ValueError(f"X must hold numbers, but has the text {value!r} at {place}. Encode it.")
     return check_array(array, dtype=float, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
 
 

@@ -1,6 +1,7 @@
 """X, y and weights that lie together, on their way to being a partition."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,18 +47,40 @@ class Table:
             return float(self.weights.backend.xp.sum(self.weights.values))
 
 
-def read_table(X: Any, y: Any, sample_weight: Any, classifies: bool, first_row: int = 0) -> Table:
+def read_table(
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    first_row: int = 0,
+    *,
+    classifies: bool,
+    class_weight: dict[Any, float] | None,
+) -> Table:
     features = read_features(X)
     n_rows = features.matrix.n_rows
     targets = read_labels(y, n_rows, first_row) if classifies else read_numbers(y, "y", n_rows, first_row)
-    return Table(features, targets, read_weights(sample_weight, n_rows, first_row), first_row)
+    weights = read_weights(sample_weight, n_rows, first_row)
+    if class_weight and isinstance(targets, Labels):
+        backend, factors = (
+            targets.codes.backend,
+            [float(class_weight.get(label, 1.0)) for label in targets.classes],
+        )
+        with backend.active():
+            values = backend.xp.take(backend.asarray(factors), targets.codes.values)
+            weights = Vector(
+                values if weights is None else values * moved(weights.values, weights.backend, backend),
+                backend,
+            )
+    return Table(features, targets, weights, first_row)
 
 
 def output_count(classes: np.ndarray | None) -> int:
     return 1 if classes is None or len(classes) == 2 else len(classes)
 
 
-def local_dataset(tables: list[Table], classes: np.ndarray | None, device: str) -> LocalDataset:
+def local_dataset(
+    tables: list[Table], classes: np.ndarray | None, device: str, on_upload: Callable[[], None] = lambda: None
+) -> LocalDataset:
     """The tables as partitions on the device that suits them."""
     matrices = [table.features.matrix for table in tables]
     first, stored = matrices[0], sum(matrix.stored for matrix in matrices)
@@ -67,6 +90,8 @@ def local_dataset(tables: list[Table], classes: np.ndarray | None, device: str) 
     backend = devices.select(device, first.backend, job)
     if backend is CPU:
         _check_memory(job)
+    elif first.backend is CPU:
+        on_upload()
     with backend.active():
         return LocalDataset(*(_partition(table, classes, backend, job) for table in tables))
 

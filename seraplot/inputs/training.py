@@ -1,6 +1,7 @@
 """From the arguments of `fit` to a data set, in memory or on a cluster."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,12 +21,12 @@ class Training:
     data: Dataset
     classes: np.ndarray | None
     is_single: bool  # whether X came in float32 or less
-    is_uploaded: bool  # whether X came from the host and the fit runs on a device
 
 
 @dataclass(frozen=True)
 class _Summary:
-    classes: np.ndarray | None
+    classes: np.ndarray | None  # that have weight
+    labels: list[Any]  # all of them
     weight: float
     layout: tuple[int, bool]  # columns, and whether they are sparse
 
@@ -38,31 +39,34 @@ def training_data(
     *,
     classifies: bool,
     device: str,
+    on_upload: Callable[[], None],
     class_weight: Any = None,
     classes: np.ndarray | None = None,
 ) -> Iterator[Training]:
-    """The data set, with its backend active. Given `classes`, y may hold any subset of them."""
+    """The data set, with its backend active. Given `classes`, y may hold any subset of them.
+
+    `on_upload` is called just before host data starts for a device.
+    """
+    factors = class_weight if isinstance(class_weight, dict) else None
+    read = functools.partial(read_table, classifies=classifies, class_weight=factors)
     with ExitStack() as stack:
         if dask_input.is_collection(X):
             chunks = dask_input.aligned_chunks(
                 stack.enter_context(dask_input.cluster_client()), X, y, sample_weight
             )
-            tables = dask_input.ClusterTables(chunks, _summarise, classifies)
-            classes = _agreed_classes(tables.summaries, classes)
-            data, is_uploaded = tables.dataset(classes, device), False
+            tables = dask_input.ClusterTables(chunks, read, _summarise)
+            classes = _agreed_classes(tables.summaries, classes, factors)
+            data = tables.dataset(classes, device)
         else:
-            table = read_table(X, dask_input.in_memory(y), dask_input.in_memory(sample_weight), classifies)
-            classes = _agreed_classes([_summarise(table)], classes)
-            data = local_dataset([table], classes, device)
-            is_uploaded = data.backend.accelerated and not table.features.matrix.backend.accelerated
+            table = read(X, dask_input.in_memory(y), dask_input.in_memory(sample_weight))
+            classes = _agreed_classes([_summarise(table)], classes, factors)
+            data = local_dataset([table], classes, device, on_upload)
             del table
         stack.enter_context(data.backend.active())
-        if class_weight is not None:
-            assert classes is not None
-            data = data.derive(
-                scale_classes, data.backend.asarray(_class_factors(data, classes, class_weight))
-            )
-        yield Training(data, classes, data.is_single, is_uploaded)
+        if isinstance(class_weight, str):
+            masses, xp = data.sum(class_masses), data.backend.xp
+            data = data.derive(_scale_classes, xp.mean(masses) / masses)
+        yield Training(data, classes, data.is_single)
 
 
 def class_masses(partition: Partition) -> Array:
@@ -72,17 +76,24 @@ def class_masses(partition: Partition) -> Array:
     return xp.stack([xp.sum(xp.where(codes == k, ones, 0.0)) for k in range(max(2, partition.n_outputs))])
 
 
-def scale_classes(partition: Partition, factors: Array) -> Partition:
+def _scale_classes(partition: Partition, factors: Array) -> Partition:
     return replace(partition, weights=partition.weighted(partition.backend.xp.take(factors, partition.codes)))
 
 
 def _summarise(table: Table) -> _Summary:
     matrix = table.features.matrix
     classes = table.weighted_classes() if isinstance(table.y, Labels) else None
-    return _Summary(classes, table.total_weight(), (matrix.n_columns, matrix.is_sparse))
+    return _Summary(
+        classes,
+        list(table.y.classes) if isinstance(table.y, Labels) else [],
+        table.total_weight(),
+        (matrix.n_columns, matrix.is_sparse),
+    )
 
 
-def _agreed_classes(summaries: list[_Summary], declared: np.ndarray | None) -> np.ndarray | None:
+def _agreed_classes(
+    summaries: list[_Summary], declared: np.ndarray | None, class_weight: dict[Any, float] | None
+) -> np.ndarray | None:
     if not sum(summary.weight for summary in summaries) > 0:
         raise ValueError("All sample weights are zero; sample_weight must hold at least one non-zero number.")
     if len({summary.layout for summary in summaries}) > 1:
@@ -100,20 +111,16 @@ def _agreed_classes(summaries: list[_Summary], declared: np.ndarray | None) -> n
                 f"y holds the labels {unknown[:10]}, which are not among classes={declared.tolist()}."
             )
         classes = declared
+    labels = {*classes, *(label for summary in summaries for label in summary.labels)}
+    # As in scikit-learn, a fold may lack a class as long as no class of its own lacks a weight.
+    if (
+        class_weight
+        and (unknown := [key for key in class_weight if key not in labels])
+        and labels - set(class_weight)
+    ):
+        raise ValueError(f"class_weight names {unknown}, which are not among the classes {classes.tolist()}.")
     if len(classes) < 2:
         raise ValueError(
             f"A classifier needs at least two classes, but the weighted rows hold one class: {classes.tolist()}."
         )
     return classes
-
-
-def _class_factors(data: Dataset, classes: np.ndarray, class_weight: Any) -> np.ndarray:
-    if class_weight == "balanced":
-        masses = data.backend.to_host(data.sum(class_masses))
-        return masses.sum() / (len(classes) * masses)
-    labels = list(classes) if classes.dtype.kind == "M" else classes.tolist()
-    # As in scikit-learn, a fold may lack a class as long as no class of its own lacks a weight.
-    unknown = [key for key in class_weight if key not in labels]
-    if unknown and any(label not in class_weight for label in labels):
-        raise ValueError(f"class_weight names {unknown}, which are not among the classes {labels}.")
-    return np.array([class_weight.get(label, 1.0) for label in labels], float)

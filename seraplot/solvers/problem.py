@@ -68,14 +68,14 @@ def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
 
 def evaluate(data: Dataset, problem: Problem, model: Model) -> tuple[Any, np.ndarray]:
     """One pass: the model's scores as row state, and its objective for each output."""
-    scores, losses = data.update(_score, problem.loss, model)
+    scores, losses = data.update(score_rows, problem.loss, model)
     objective = problem.cost * summed(losses) + problem.penalty.value(data.backend, model.w)
     return scores, data.backend.to_host(objective)
 
 
-def rounded_objective(data: Dataset, problem: Problem, model: Model) -> np.ndarray:
+def rounded_objective(data: Dataset, loss: Loss, penalty: Penalty, cost: float, model: Model) -> np.ndarray:
     """The objective once w is rounded to float32, which large terms that cancel do not survive."""
-    backend = data.backend
+    backend, problem = data.backend, Problem(loss, penalty, cost, True, np.zeros(data.n_outputs))
     return evaluate(
         data, problem, Model(backend.floats(backend.xp.astype(model.w, backend.xp.float32)), model.b)
     )[1]
@@ -95,7 +95,7 @@ def loss_sums(partition: Partition, loss: Loss, scores: Array, rows: slice = sli
     return partition.backend.xp.sum(partition.weighted(values, rows), axis=1)
 
 
-def _score(partition: Partition, loss: Loss, model: Model) -> tuple[Array, Array]:
+def score_rows(partition: Partition, loss: Loss, model: Model) -> tuple[Array, Array]:
     def score(X: Matrix, rows: slice) -> tuple[Array, Array]:
         scores = model.scores(X)
         return scores, loss_sums(partition, loss, scores, rows)

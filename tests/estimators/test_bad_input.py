@@ -100,7 +100,6 @@ def test_every_parameter_is_checked_by_name(kind):
         (sp.LinearSVC(c=0), "positive"),
         (sp.LinearSVC(tol=None), "positive"),
         (sp.SGDRegressor(loss="huber", epsilon=0), "epsilon"),
-        (sp.SGDRegressor(n_iter_no_change=3), "n_iter_no_change needs early_stopping"),
         (sp.SGDRegressor(early_stopping=True, validation_fraction=1e-9), "validation_fraction"),
         (sp.LinearSVC(class_weight={5: 2.0}), r"class_weight names \[5\]"),
         (sp.LinearSVC(class_weight={0: 0.0}), "one class"),

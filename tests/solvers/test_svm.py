@@ -64,11 +64,15 @@ def test_blocks_near_the_margin_agree_with_one_block_of_all_rows(kind, monkeypat
     assert_same_objective(blocked, kind().fit(X, y, weights), X, y, weights)
 
 
-def test_blocks_too_small_for_the_margin_still_converge(monkeypatch):
-    X, y = problem(sp.LinearSVC, n=20_000, p=4, noise=0.2)
-    expected = sp.LinearSVC().fit(X, y)
-    monkeypatch.setattr(near_margin, "gatherable_share", lambda _: 0.005)
-    assert_same_objective(sp.LinearSVC().fit(X, y), expected, X, y)
+@pytest.mark.parametrize("kind", SVMS)
+@pytest.mark.parametrize("shape", [(20_000, 4), (1000, 200)])
+def test_blocks_too_small_for_the_margin_still_converge(kind, shape, monkeypatch):
+    X, y = problem(kind, *shape, classes=3)
+    expected = kind().fit(X, y)
+    monkeypatch.setattr(near_margin, "_GATHERED_ENTRIES", {False: 400})
+    monkeypatch.setattr(near_margin, "_GATHERED_SHARE", 0)
+    monkeypatch.setattr(solver, "is_in_one_place", lambda _: False)
+    assert_same_objective(kind().fit(X, y), expected, X, y)
 
 
 @pytest.mark.parametrize("n", [500, 30_000])
@@ -90,7 +94,7 @@ def test_unfinished_fit_warns_with_a_true_gap(kind, loss):
     with pytest.warns(ConvergenceWarning, match="relative gap of .*max_iter=1"):
         model = kind(max_iter=1, tol=1e-9, loss=loss).fit(X, y)
     assert model.n_iter_ == 1
-    assert 1 - optimum(model, X, y) / objective(model, X, y) <= model.dual_gap_ < 1
+    assert 1 - optimum(model, X, y) / objective(model, X, y) <= model.dual_gap_ <= 1
 
 
 def test_tolerance_below_float32_warns():

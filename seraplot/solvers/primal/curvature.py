@@ -14,7 +14,8 @@ _FULL_ENTRIES = {False: 2**25, True: 2**28}
 # A sample of m rows misjudges a Hessian by about sqrt(p / m).
 _ROWS_PER_COLUMN = 24
 _LEAST_ROWS = 1500
-SPARSE, COST = 100, 200
+# A Gram matrix may cost this many multiplications for each stored entry: the time of a few passes.
+_SPARSE_FLOPS, _DENSE_FLOPS = 100, 200
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ def merged(backend: Backend, parts: list[Curvature]) -> Curvature:
 
 def fits_full(data: Dataset) -> bool:
     """Whether a full Hessian for each output is affordable, and beats many sparse passes with a diagonal one."""
-    accelerated, p = data.backend.accelerated, data.n_columns
-    if data.is_sparse and not accelerated and _LEAST_ROWS * p * p > max(SPARSE * data.stored, 2**24):
+    accelerated, p = data.accelerated, data.n_columns
+    if data.is_sparse and not accelerated and _LEAST_ROWS * p * p > max(_SPARSE_FLOPS * data.stored, 2**24):
         return False
     return p <= _FULL_COLUMNS[accelerated] and data.n_outputs * p * p <= _FULL_ENTRIES[accelerated]
 
@@ -69,8 +70,8 @@ def fits_full(data: Dataset) -> bool:
 def sample_size(data: Dataset) -> int:
     """How many rows a full Hessian is estimated from: fewer where it would cost many passes."""
     p = data.n_columns
-    rows = max(_LEAST_ROWS, 3 * p, min(_ROWS_PER_COLUMN * p, COST * data.stored // (p * p)))
-    return rows * (8 if data.backend.accelerated else 1)
+    rows = max(_LEAST_ROWS, 3 * p, min(_ROWS_PER_COLUMN * p, _DENSE_FLOPS * data.stored // (p * p)))
+    return int(min(rows * (8 if data.accelerated else 1), max(p, data.backend.free_bytes() / (32 * p))))
 
 
 def sampling_damping(n_columns: int, n_rows: float) -> float:
@@ -104,12 +105,18 @@ def _full(
     quota = share * partition.n_rows
 
     def one(output: int) -> tuple[Array, Array, Array]:
-        own, least = weights[output, :], 0.0
+        own, least, nothing = (
+            weights[output, :],
+            0.0,
+            (backend.zeros(1), backend.zeros((1, p)), backend.zeros((1, p, p))),
+        )
+        if not active[output]:
+            return nothing
         if share < 1:
             least = xp.sum(own) / quota * backend.floats(xp.asarray(xp.count_nonzero(own > 0.0) > int(quota)))
         rows = backend.where_true(own > (least * partition.lottery if share < 1 else 0.0))
-        if not (active[output] and rows.shape[0]):
-            return backend.zeros(1), backend.zeros((1, p)), backend.zeros((1, p, p))
+        if not rows.shape[0]:
+            return nothing
         X, own = partition.source.take(rows).astype(xp.float64), cost * xp.maximum(xp.take(own, rows), least)
         mass = xp.sum(own, keepdims=True)
         mean = X.combine(own) / (mass + TINY) if centred else backend.zeros(p)

@@ -70,7 +70,7 @@ class Expansion:
         pull_w, small = summed(sums)
         # The gradient of the loss alone.
         self.loss_gw, self.gb = -problem.cost * pull_w, -problem.cost * small[0, :]
-        _, pull_size, rounding, mass, mass_of_squares, self._curved = data.backend.to_host(small)
+        _, pull_size, rounding, mass, mass_of_squares, self.curved = data.backend.to_host(small)
         # The duality gap that smoothing leaves even where the smoothed gradient vanishes.
         self.rounding, self.pull_size = problem.cost * rounding, problem.cost * pull_size
         # With many curved rows for each column, the objective is close to its quadratic model.
@@ -83,7 +83,7 @@ class Expansion:
         share = quota / data.n_rows if self._is_sampled else 1.0
         args = (self.active.tolist(), share, curvatures.fits_full(data), problem.fit_intercept, problem.cost)
         curvature = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
-        damping = curvatures.sampling_damping(data.n_columns, quota) * (self._curved > quota)
+        damping = curvatures.sampling_damping(data.n_columns, quota) * (self.curved > quota)
         return Metric(
             backend,
             curvature,
@@ -140,7 +140,7 @@ class Expansion:
 
     @property
     def _is_sampled(self) -> bool:
-        return bool((self._curved[self.active] > curvatures.sample_size(self.data)).any())
+        return bool((self.curved[self.active] > curvatures.sample_size(self.data)).any())
 
     @functools.cached_property
     def intercept_decrement(self) -> Array:
@@ -213,7 +213,7 @@ def _differentiate(
         if isinstance(loss, Piecewise) and loss.has_kinks:
             rounding = xp.sum(partition.weighted(loss.row_gap(backend, f, t, pull), rows), axis=1)
         pull = partition.weighted(pull, rows)
-        curved = backend.floats(xp.count_nonzero(curvature > 0.0, axis=1))
+        curved = backend.counts(curvature > 0.0)
         small = xp.stack(
             [
                 xp.sum(pull, axis=1),

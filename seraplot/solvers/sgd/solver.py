@@ -43,9 +43,13 @@ def default_batch_size(data: Dataset) -> int:
     n_rows = max(data.sizes)
     per_row = max(1.0, data.stored / data.n_rows)
     size = max(n_rows // _STEPS_PER_EPOCH, 128, int(8 * data.n_columns / per_row))
-    if not data.backend.accelerated:
-        size = min(size, max(1024, int(max(2**19, 8 * data.n_columns) / per_row)))
-    return min(size, n_rows)
+    # A batch stays in a CPU's cache between its products, and two fit beside the rest on a device.
+    entries = (
+        data.backend.free_bytes() / 128
+        if data.accelerated
+        else max(2**19, 8 * data.n_columns, 1024 * per_row)
+    )
+    return int(max(1, min(size, entries / per_row, n_rows)))
 
 
 def pose(
@@ -149,7 +153,9 @@ def _dual_solution(
         "warm": warm,
     }
     *_, last = svm.solve(data, problem.loss, problem.cost / l2, problem.fit_intercept, single=False, **limits)
-    return last.model, last.gap * l2 * last.scale / np.maximum(l2 * last.objective, problem.floor)
+    return last.progress.model, last.gap * l2 * last.scale / np.maximum(
+        l2 * last.progress.objective, problem.floor
+    )
 
 
 def _minibatch_epoch(

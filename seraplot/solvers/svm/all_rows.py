@@ -40,8 +40,8 @@ def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterato
         is_last = iteration == task.max_iter or not unsolved
         points = [point for solver in solvers for point in (solver.finish() if is_last else solver.points)]
         w, b, beta = (xp.stack([getattr(point, name) for point in points]) for name in ("w", "b", "beta"))
-        gaps = np.array([gap for solver in solvers for gap in solver.gaps])
-        yield Progress(Model(w, b), np.array([point.primal for point in points]), gaps, beta)
+        primal, gap = np.array([(point.primal, point.gap) for point in points]).T
+        yield Progress(Model(w, b), primal, np.fmax(primal - gap, 0.0), beta)
         if is_last:
             return
 

@@ -144,16 +144,18 @@ class _Stack:
             self._direction(solve, ease, self.force)[2] * inverse,
         )
         second_order = products * relative * (1.0 + relative)
-        reach = 1.0 / xp.maximum(0.5 + self._largest(xp.abs(relative + 0.5)), 1.0)
-        total = self._total(products) + TINY
-        kept = 1.0 - reach * (1.0 + reach * self._total(second_order) / total)
+        reach = 1.0 / xp.maximum(0.5 + backend.over_sides(xp.max, xp.abs(relative + 0.5)), 1.0)
+        total = backend.over_sides(xp.sum, products) + TINY
+        kept = 1.0 - reach * (1.0 + reach * backend.over_sides(xp.sum, second_order) / total)
         # The second-order term is that of a full predictor step, so it is trusted as far as that reached.
         centring = xp.maximum(kept**3, 0.2) if self.careful else kept**3
         aim = (centring * total / (2 * self.cap.shape[1]) + second_order * xp.sqrt(reach)) / self.slack
         dx, moved, da = self._direction(solve, ease, self.force + aim[0, ...] - aim[1, ...])
         relative, rise = da * inverse, aim / self.price - 1.0
         rise -= relative
-        step = _TO_BOUNDARY / xp.maximum(self._largest(-xp.minimum(relative, rise)), _TO_BOUNDARY)
+        step = _TO_BOUNDARY / xp.maximum(
+            backend.over_sides(xp.max, -xp.minimum(relative, rise)), _TO_BOUNDARY
+        )
         if not all(is_live):
             step = step * backend.asarray([[float(flag)] for flag in is_live])
         self.slack, self.price = self.slack * (1.0 + step * relative), self.price * (1.0 + step * rise)
@@ -185,16 +187,10 @@ class _Stack:
     def _gathered(self, variables: Array) -> Array:
         return variables[:, : self.m] - variables[:, self.m :] if self.edge else variables
 
-    def _total(self, values: Array) -> Array:
-        return self.backend.xp.sum(values, axis=(0, 2))[:, None]
-
-    def _largest(self, values: Array) -> Array:
-        return self.backend.xp.max(values, axis=(0, 2))[:, None]
-
 
 def _qr_solver(backend: Backend, weighted: Array, ridge: Array) -> Callable[[Array], Array]:
     """Solves with `weighted weightedᵀ + ridge` without forming it, which would square its condition."""
     xp = backend.xp
     rows = xp.concat([weighted.mT, xp.broadcast_to(ridge, (weighted.shape[0], *ridge.shape))], axis=1)
-    root = xp.linalg.inv(backend.triangle(rows))
+    root = backend.root_inverse(rows)
     return lambda right: (root @ (root.mT @ right[:, :, None]))[:, :, 0]

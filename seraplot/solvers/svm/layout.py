@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from seraplot.backend.base import Array
-from seraplot.backend.matrix import Dense, Matrix
+from seraplot.backend.matrix import Dense, Matrix, spans
 from seraplot.data.batches import is_mixed
 from seraplot.solvers.svm.block import Block, Point
 
-# Up to this many dense columns are rotated to their principal axes.
-ROTATED_COLUMNS = 1024
+# Dense columns are rotated to their principal axes, in a copy, up to this many columns and entries.
+_ROTATED_COLUMNS, _ROTATED_ENTRIES = 1024, 2**26
 _ROWS_PER_COLUMN = 10
 
 
@@ -52,11 +52,18 @@ def arrange(blocks: list[Block], seed: int) -> Layout:
     if not all(is_mixed(backend, block.t, max(1, m // 16)) for block in blocks):
         order = backend.asarray(np.random.default_rng(seed).permutation(m))
         X, box = X.take(order), xp.take(box, order)
-    if not X.is_sparse and p <= min(m, ROTATED_COLUMNS):
+    if (
+        not X.is_sparse
+        and p <= min(m, _ROTATED_COLUMNS)
+        and m * p <= min(_ROTATED_ENTRIES, backend.free_bytes() / 32)
+    ):
         basis = xp.linalg.eigh(X.rows(0, min(m, max(2000, _ROWS_PER_COLUMN * p))).scatter(None, mean))[1]
-        rotated = X.astype(xp.float64).scores(basis.T).T
-        shift, mean = mean, 0.0 * mean
-        rotated -= shift @ basis
-        X = Dense(backend.row_major(rotated), backend)
+        shift, mean, rotated = mean, 0.0 * mean, backend.zeros((m, p))
+
+        def rotate(span: tuple[int, int]) -> None:
+            rotated[span[0] : span[1], :] = (X.rows(*span).dense() - shift) @ basis
+
+        backend.map(rotate, spans(m, 8))
+        X = Dense(rotated, backend)
     energy = xp.maximum(X.combine_squares(box) - xp.sum(box) * mean * mean, 0.0)
     return Layout(X, order, shift, basis, mean, energy)

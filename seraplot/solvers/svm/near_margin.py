@@ -1,5 +1,6 @@
 """Blocks of the rows near the margin, with a pass over all rows between them."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +17,14 @@ from seraplot.solvers.svm.row_passes import Gathered
 from seraplot.solvers.svm.task import Progress, Task
 from seraplot.solvers.svm.updates import Start, block_solvers
 
-# The most entries of X that are gathered in one place, keyed by Backend.accelerated.
-_GATHERED_ENTRIES = {False: 2**23, True: 2**28}
+# At least this many entries of X may be gathered in one place (keyed by Backend.accelerated), and of larger
+# data this share, up to the second limit unless it is all in memory anyway.
+_GATHERED_ENTRIES = {False: 6_000_000, True: 2**28}
+_GATHERED_SHARE, _MOST_GATHERED = 1 / 32, 2**25
 _LADDER = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.0)
-_PATIENCE = 30
-W0, W1, AGAIN = 2.0, 0.7, 1.0
+_PATIENCE = 8
+# Residuals are taken to be this many times the reach of a block from their final values, at first and later.
+_FIRST_WIDTH, _LATER_WIDTH = 2.0, 0.7
 
 
 @dataclass
@@ -43,12 +47,18 @@ class _Dual:
 def gatherable_share(data: Dataset) -> float:
     """The share of the rows that may be copied to one place."""
     backend = data.backend
-    entries = max(_GATHERED_ENTRIES[backend.accelerated], data.stored // 8 if data.is_resident else 0)
+    share = data.stored * _GATHERED_SHARE
+    entries = max(
+        _GATHERED_ENTRIES[backend.accelerated], share if data.is_resident else min(share, _MOST_GATHERED)
+    )
     return min(1.0, min(entries, backend.free_bytes() / 64) / max(1, data.stored))
 
 
 def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) -> Iterator[Progress]:
-    """The progress after each block, of `size` rows at first. `centre` is the model that ranks the rows."""
+    """The progress after each block, of `size` rows at first. `centre` is the model that ranks the rows.
+
+    It ends early if the rows in doubt are more than a block may hold.
+    """
     backend, problem, most = data.backend, task.problem, gatherable_share(data)
     state, sums = data.update(row_passes.open_fresh, task.loss, problem.cost, centre)
     duals, loss = _duals(data, sums)
@@ -58,25 +68,28 @@ def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) 
     )
     best, primal = choose(data, primal < flat, centre, task.constant.model(data)), np.fmin(primal, flat)
     dual = np.zeros(data.n_outputs)  # β = 0 is feasible
-    gaps, shares = np.full(data.n_outputs, np.inf), np.full(data.n_outputs, size / data.n_rows)
+    gaps, shares = np.full(data.n_outputs, np.inf), np.full(data.n_outputs, min(most, size / data.n_rows))
     record, waited = np.inf, 0
 
-    for iteration in range(task.max_iter):
+    for iteration in itertools.count():
         ws, bs = [centre.w[k, :] for k in range(data.n_outputs)], [centre.b[k] for k in range(data.n_outputs)]
         negligible = (0.1 * task.tol * np.maximum(primal, problem.floor) / data.n_rows).tolist()
         solved: list[dict[int, tuple[Array, Array]]] = [{} for _ in data.sizes]
-        is_cramped, has_overflowed = np.zeros(data.n_outputs, bool), False
+        is_cramped = np.zeros(data.n_outputs, bool)
         for outputs in _groups(np.flatnonzero(gaps > task.tol).tolist(), shares, most, backend.threads()):
             args = (task.loss, problem.cost, outputs, shares.tolist(), most, negligible)
             gathered, overflows = zip(*data.map(row_passes.gather, *args, state=state), strict=True)
-            has_overflowed |= any(overflows)
+            if all(overflows):
+                return
             blocks, starts = [], []
             for k in outputs:
                 block, beta, band = _open_block(
                     task, k, [own[k] for own in gathered if own], duals[k], primal[k]
                 )
                 blocks.append(block)
-                starts.append(Start(Point(ws[k], bs[k], beta), band * (W1 if iteration else W0)))
+                starts.append(
+                    Start(Point(ws[k], bs[k], beta), band * (_LATER_WIDTH if iteration else _FIRST_WIDTH))
+                )
                 is_cramped[k] = block.s != duals[k].s
             solvers = block_solvers(blocks, starts, task.seed)
             backend.map(lambda solver: solver.advance(0.0, 0.5 * task.tol), solvers)
@@ -93,29 +106,30 @@ def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) 
         value = backend.to_host(problem.cost * summed(losses) + problem.penalty.value(backend, trial.w))
         best, primal = choose(data, value < primal, trial, best), np.fmin(value, primal)
         previous, gaps = gaps, task.relative(primal, dual)
-        yield Progress(best, primal, gaps)
+        yield Progress(best, primal, dual)
         record, waited = (gaps.max(), 0) if gaps.max() < 0.9 * record else (record, waited + 1)
         if not gaps.max() > task.tol or waited >= _PATIENCE:
             return
 
         # A block's model is only right near the centre, so the next centre is the best point between them.
-        # If blocks cannot hold all the rows that are wrong there, they follow their own model instead.
         step = np.ones(data.n_outputs)
-        if not has_overflowed and (is_far := (value > primal) & (gaps > task.tol)).any():
+        if (is_far := (value > primal) & (gaps > task.tol)).any():
             step = np.where(is_far, _best_step(data, task, state, centre, trial), 1.0)
+        if ((step < 1) & (shares >= most) & (most < 1)).any():
+            return
         moved = backend.asarray(step)
         centre = Model(
             centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b)
         )
         # After a block that strayed, starting over from the centre keeps the next one small.
-        if (has_strayed := (step < 1) & (2 * shares < most)).any():
+        if (has_strayed := (step < 1) & (2 * shares < 1)).any():
             args = (task.loss, problem.cost, centre, backend.asarray(has_strayed))
             state, sums = data.update(row_passes.open_rows, *args, state=state)
             duals, _ = _duals(data, sums)
         else:
             state, _ = data.update(row_passes.move, moved, state=state)
         shares = np.minimum(
-            most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, AGAIN)
+            most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, 1.0)
         )
 
 

@@ -11,7 +11,8 @@ from seraplot.backend.base import Array
 from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
 from seraplot.solvers.svm.block import Block, Point
 
-_ROUND_STEPS = 30
+# A round ends when a step promises less than this share of how far β has moved in it.
+_ROUND_ACCURACY, _ROUND_STEPS = 0.1, 30
 _DIRECT_SIZE = {False: 1000, True: 300}  # keyed by sparsity; larger systems go to conjugate gradients
 _CG_LIMIT = {False: 300, True: 40}  # keyed by Backend.accelerated, which runs every loop to its end
 _LINE_TRIALS = {False: 25, True: 5}
@@ -28,7 +29,7 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         sigma = sharpness * box
         values = anchor + sigma * residuals
         beta = block.clipped(values, sigma)
-        gw, gb = w - block.v - X.combine(beta), -(block.s + xp.sum(beta)) * block.has_intercept
+        gw, gb = w - block.v - X.combine(beta), -(block.s + xp.sum(beta)) * float(block.has_intercept)
         centred, loss, moved = gw - gb * block.mean, block.loss(residuals), beta - anchor
         box_gap = loss - block.own_terms(beta, residuals)
         free = (beta > block.lo) & (beta < block.hi)
@@ -53,13 +54,10 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         step = line_search(backend, derivatives, slope, _LINE_TRIALS[backend.accelerated], backend.is_done)
         w, b, residuals = w + step * dw, b + step * db, residuals - step * change
         steps += 1
-        if promise <= ETA * movement or steps >= _ROUND_STEPS:
+        if promise <= _ROUND_ACCURACY * movement or steps >= _ROUND_STEPS:
             anchor = block.clipped(values - step * push, sigma)
-            sharpness *= G1 if steps <= 3 else G2 if steps <= 8 else 1.0
+            sharpness *= 2.5 if steps <= 3 else 1.4 if steps <= 8 else 1.0  # the easier the round, the bolder
             steps = 0
-
-
-ETA, G1, G2 = 0.1, 2.5, 1.4
 
 
 def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: float) -> tuple[Array, Array]:
@@ -71,7 +69,7 @@ def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: fl
             return gb * block.mean - gw, -gb / (sharpness * xp.max(block.cost)) - (
                 gb * block.mean - gw
             ) @ block.mean
-        F, weights = F.take(rows).astype(xp.float64), xp.take(weights, rows)
+        F, weights = F.take(rows), xp.take(weights, rows)
     m, p = F.n_rows, F.n_columns
     mass = xp.sum(weights) + TINY
     mean = F.combine(weights) / mass if block.has_intercept else block.mean
@@ -88,7 +86,7 @@ def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: fl
     elif p <= m:
         dw = backend.solver((F.scatter(weights, mean) + backend.eye(p))[None, ...])(right[None, :])[0, :]
     else:  # the Woodbury identity
-        system = F.row_gram(mean) + backend.eye(m) / weights
+        system = F.astype(xp.float64).row_gram(mean) + backend.eye(m) / weights
         z = backend.solver(system[None, ...])((F.scores(right) - mean @ right)[None, :])[0, :]
         dw = right - (F.combine(z) - mean * xp.sum(z))
     return dw, -gb / mass - mean @ dw

@@ -10,7 +10,7 @@ from seraplot.data.dataset import summed
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
 from seraplot.objectives.losses import Piecewise
-from seraplot.solvers.problem import Model, loss_sums
+from seraplot.solvers.problem import Model, loss_sums, score_rows
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def gather(
         costs = partition.weighted(backend.zeros(rows.shape[0]) + cost, rows)
         t, beta = partition.targets(rows, outputs[i])[0, :], xp.take(state.beta[outputs[i], :], rows)
         band = backend.floats(xp.max(xp.take(ranks[i], rows), keepdims=True))
-        return Gathered(rows, partition.source.take(rows).astype(xp.float64), t, costs, beta, band)
+        return Gathered(rows, partition.source.take(rows), t, costs, beta, band)
 
     blocks = dict(zip(outputs, backend.map(one, range(len(outputs))), strict=True)) if limit else {}
     return blocks, bool((wrong > limit).any())
@@ -123,16 +123,12 @@ def try_model(
     """Store the (rows, β) of each solved block, and score the model that came with them."""
     backend = partition.backend
 
-    def score(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        scores = model.scores(X)
-        return scores, loss_sums(partition, loss, scores, rows)
-
-    scores, losses = zip(*partition.source.over_chunks(score), strict=True)
+    scores, losses = score_rows(partition, loss, model)
     betas = [state.beta[k, :] for k in range(partition.n_outputs)]
     beta = backend.xp.stack(
         [backend.put(own, *solved[k]) if k in solved else own for k, own in enumerate(betas)]
     )
-    return Rows(beta, state.scores, joined(backend, list(scores))), summed(losses)
+    return Rows(beta, state.scores, scores), losses
 
 
 def losses_between(partition: Partition, state: Rows, loss: Piecewise, steps: tuple[float, ...]) -> Array:

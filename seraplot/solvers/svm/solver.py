@@ -9,21 +9,22 @@ and a block is the rows near it. Otherwise one block holds every row. The run st
 `(primal − dual) / primal ≤ tol` for a feasible β, which proves that the primal is within `tol`.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from seraplot.data.dataset import Dataset
 from seraplot.objectives.losses import Piecewise
 from seraplot.objectives.penalty import Penalty
-from seraplot.solvers.problem import Model, Problem, baseline, rounded_objective
+from seraplot.solvers.problem import Model, Problem, baseline, choose
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.all_rows import all_rows_iterations
 from seraplot.solvers.svm.near_margin import gatherable_share, near_margin_iterations
 from seraplot.solvers.svm.sample import sample
-from seraplot.solvers.svm.squared import squared_iterations
+from seraplot.solvers.svm.smoothed import smoothed_iterations
 from seraplot.solvers.svm.task import Progress, Task, Warm
 from seraplot.solvers.svm.updates import methods_for
 
@@ -31,9 +32,22 @@ from seraplot.solvers.svm.updates import methods_for
 FLOOR = {True: 1e-3, False: 1e-6}
 # Scores and coefficients in float32 are uncertain by this share of the constant model's objective.
 _SINGLE_NOISE = 3e-8
-_PRIMAL_ROWS, _PRIMAL_ENTRIES, _PRIMAL_STEPS = 20, 0, 15
-SWEPT = 2**21
-BAND, LEAST, SUB, CTOL, WHOLE = 6.0, 1000, 7, 3e-3, 3
+# A sample is this share of the rows, and is solved to this gap.
+_SAMPLE_SHARE, _SAMPLE_TOL = 1 / 7, 3e-3
+# A sample of m rows misplaces the margin by about sqrt(p / m), so this many times that share of the rows
+# is in doubt. A block is at least this large (keyed by Backend.accelerated), or its calls would dominate.
+_DOUBT, _LEAST_BLOCK = 2.3, {False: 1000, True: 20_000}
+# One block takes all rows if this share is in doubt, or if sweeps would solve no more entries than this.
+_WHOLE_SHARE, _SWEPT_ENTRIES = 1 / 3, 2**21
+# The squared losses take primal Newton steps first with this many rows for each column, and this many steps.
+_PRIMAL_ROWS, _PRIMAL_STEPS = 20, 15
+
+
+@dataclass(frozen=True)
+class Report:
+    progress: Progress
+    scale: np.ndarray  # (K,), what the gap is relative to
+    gap: np.ndarray  # (K,)
 
 
 def solve(
@@ -47,44 +61,21 @@ def solve(
     max_iter: int,
     seed: int,
     warm: Warm | None = None,
-) -> Iterator[Progress]:
-    """The progress after each iteration; the last one's gap is proven. `single` is the precision of X."""
+) -> Iterator[Report]:
+    """A report after each iteration; the last one's gap is proven. `single` is the precision of X."""
     constant = baseline(data, loss, fit_intercept)
-    if not constant.loss.any():  # the constant model is exact
-        yield Progress(constant.model(data), constant.loss, constant.loss, scale=constant.loss + TINY)
-        return
     problem = Problem(loss, Penalty(1.0), c, fit_intercept, FLOOR[single] * c * constant.loss + TINY)
+    if not constant.loss.any():  # the constant model is exact
+        yield Report(
+            Progress(constant.model(data), constant.loss, constant.loss), problem.floor, constant.loss
+        )
+        return
     # At the floor, float32's noise is 30% of the default tol, so the solver leaves it that room.
     task = Task(problem, loss, constant, max(0.7 * tol, _SINGLE_NOISE) if single else tol, max_iter, seed)
     noise = _SINGLE_NOISE * c * constant.loss * single
-    for progress in (_iterations if loss.is_sharp else _smooth_iterations)(data, task, warm):
+    for progress in _iterations(data, task, warm):
         scale = np.maximum(progress.objective, problem.floor)
-        # No objective is negative, so no gap is above 1.
-        yield replace(progress, gap=np.clip(np.fmin(progress.gap, 1), 0, 1) + noise / scale, scale=scale)
-
-
-def rounded(data: Dataset, loss: Piecewise, c: float, progress: Progress) -> Progress:
-    """The progress of the model whose w is rounded to float32, by a pass in the precision of `data`."""
-    objective = rounded_objective(data, Problem(loss, Penalty(1.0), c, True, progress.scale), progress.model)
-    gap = progress.gap + np.maximum(objective - progress.objective, 0) / progress.scale
-    return replace(progress, objective=objective, gap=gap)
-
-
-def _smooth_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
-    """Newton steps on the primal where rows are many, and the dual where they are few or those are slow."""
-    if not is_in_one_place(data):
-        yield from squared_iterations(data, task, warm)
-        return
-    done = 0
-    if data.n_rows > _PRIMAL_ROWS * data.n_columns and data.stored > _PRIMAL_ENTRIES:
-        for done, progress in enumerate(
-            squared_iterations(data, replace(task, max_iter=min(task.max_iter, _PRIMAL_STEPS)), warm), 1
-        ):
-            yield progress
-            if progress.gap.max() <= task.tol or done == task.max_iter:
-                return
-        warm = Warm(progress.model, None, 1.0)
-    yield from all_rows_iterations(data, replace(task, max_iter=task.max_iter - done), warm)
+        yield Report(progress, scale, (np.maximum(progress.objective - progress.dual, 0) + noise) / scale)
 
 
 def is_in_one_place(data: Dataset) -> bool:
@@ -93,20 +84,74 @@ def is_in_one_place(data: Dataset) -> bool:
 
 
 def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
-    # A sample misplaces the margin by about sqrt(p / n), so that share of the rows is in doubt.
-    least = 20_000 if data.backend.accelerated else LEAST
-    size = int(max(BAND * math.sqrt(data.n_rows * (data.n_columns + 1)), least))
-    method = methods_for(size, data.n_columns, data.is_sparse, data.backend.accelerated)[0]
-    is_small = WHOLE * size > data.n_rows or (method == "sweeps" and data.stored <= SWEPT)
-    if is_in_one_place(data) and is_small:
-        return all_rows_iterations(data, task, warm)
-    return near_margin_iterations(data, task, warm.model if warm else _first_guess(data, task), size)
+    if is_in_one_place(data) and _suits_one_block(data, task):
+        yield from all_rows_iterations(data, task, warm)
+        return
+    best, done = None, 0
+    steps = (
+        _tall_iterations(data, task, warm) if task.loss.is_sharp else _squared_iterations(data, task, warm)
+    )
+    for done, progress in enumerate(steps, 1):
+        yield (best := _better(data, best, progress))
+        if done == task.max_iter or not task.relative(best.objective, best.dual).max() > task.tol:
+            return
+    assert best is not None
+    if is_in_one_place(data):  # the last resort, which costs more memory
+        for progress in all_rows_iterations(
+            data, replace(task, max_iter=task.max_iter - done), Warm(best.model, None, 1.0)
+        ):
+            yield _better(data, best, progress)
 
 
-def _first_guess(data: Dataset, task: Task) -> Model:
+def _better(data: Dataset, best: Progress | None, new: Progress) -> Progress:
+    if best is None:
+        return new
+    model = choose(data, new.objective < best.objective, new.model, best.model)
+    return Progress(model, np.fmin(new.objective, best.objective), np.fmax(new.dual, best.dual))
+
+
+def _rows_in_doubt(data: Dataset, sampled: float) -> int:
+    doubt = _DOUBT * math.sqrt((data.n_columns + 1) / max(1.0, sampled * data.n_rows))
+    return max(int(doubt * data.n_rows), _LEAST_BLOCK[data.backend.accelerated])
+
+
+def _suits_one_block(data: Dataset, task: Task) -> bool:
+    if not task.loss.is_sharp:
+        return data.n_rows <= _PRIMAL_ROWS * data.n_columns
+    size = _rows_in_doubt(data, _SAMPLE_SHARE)
+    is_swept = methods_for(size, data.n_columns, data.is_sparse, data.backend)[0] == "sweeps"
+    return size > _WHOLE_SHARE * data.n_rows or (is_swept and data.stored <= _SWEPT_ENTRIES)
+
+
+def _squared_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
+    steps = smoothed_iterations(data, task, warm.model if warm else task.constant.model(data))
+    return (
+        progress for progress, _ in itertools.islice(steps, _PRIMAL_STEPS if is_in_one_place(data) else None)
+    )
+
+
+def _tall_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
+    """Blocks near the margin, with smoothed steps wherever the rows in doubt are too many for a block."""
+    most = gatherable_share(data)
+    sampled, room = min(_SAMPLE_SHARE, most), most * data.n_rows
+    model, size = warm.model if warm else _first_guess(data, task, sampled), _rows_in_doubt(data, sampled)
+    if size <= room or most == 1:
+        for progress in near_margin_iterations(data, task, model, size):
+            model = progress.model
+            yield progress
+    for progress, curved in smoothed_iterations(data, task, model, min(1.0, 2 * size / data.n_rows)):
+        yield progress
+        if curved <= 2 * room:  # a step leaves the scores far closer than the width that it used
+            yield from near_margin_iterations(
+                data, task, progress.model, int(max(curved / 2, 10 * data.n_columns))
+            )
+            room = min(room, curved) / 8
+
+
+def _first_guess(data: Dataset, task: Task, share: float) -> Model:
     """The solution for a sample of the rows, or the constant model if the draw was empty."""
-    model, size = task.constant.model(data), int(data.n_rows * min(1 / SUB, gatherable_share(data)))
-    if (few := sample(data, task.constant, task.loss.classifies, size)) is not None:
-        for progress in _iterations(few, replace(task, tol=CTOL, max_iter=20), None):
+    model = task.constant.model(data)
+    if (few := sample(data, task.constant, task.loss.classifies, int(share * data.n_rows))) is not None:
+        for progress in _iterations(few, replace(task, tol=_SAMPLE_TOL, max_iter=20), None):
             model = progress.model
     return model

@@ -18,21 +18,15 @@ from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.layout import Layout
 
-THETA, PARTS, ROWS, OMEGA, RHO, RHO2, PASSES, BAL, CAP, MAXS, VIEW = (
-    0.03,
-    4,
-    4000,
-    0.7,
-    1.5,
-    0.3,
-    4.0,
-    6.0,
-    2.0,
-    30,
-    0.7,
-)
-# An accelerator makes fewer and larger moves.
-_ACCELERATED_PARTS = 8
+# These were chosen on text, sparse binary, image and tabular data.
+_FIRST_DAMPING = 0.03
+_BALANCE = 4.0  # the wanted ratio of the squared moves of w and of β, each in its own metric
+_RETUNING = 2.0  # the most that the damping changes by in a round
+_REACH = 0.7  # coordinates go this share of the way, as their neighbours move too
+_INTERCEPT_GAIN, _LEAST_INTERCEPT_GAIN = 1.5, 0.3
+_LEAST_PARTS, _PART_ROWS, _ACCELERATED_PARTS = 4, 4000, 8
+_SWEEPS, _MOST_SWEEPS = 4, 30  # in a round over all rows, and over few
+_GATHERED_SHARE = 0.7  # more active rows than this are not worth copying
 
 
 @dataclass
@@ -69,7 +63,7 @@ class _Sweeper:
         self.v = block.v + block.X.combine(self.beta) - self.imbalance * self.mean
         self.mass, energy = backend.read(xp.sum(block.cost), xp.sum(self.energy)).tolist()
         # Where c is large, β stays far inside its box, and the data's own scale sets the damping.
-        self.damping = THETA * min(1.0 / width, 10 * m / (energy + TINY))
+        self.damping = _FIRST_DAMPING * min(1.0 / width, 10 * m / (energy + TINY))
         self.active: Array = None  # None for all rows
         self.residuals: Array = None
         self.reach: Array = None
@@ -87,15 +81,18 @@ class _Sweeper:
             for rows, lean in zip(blocks, leans, strict=True)
         ]
         # The intercept's counterpart of a column's gain.
-        rho = xp.maximum(RHO2 * xp.mean(norms[0]) / norms[0].shape[0], RHO / (self.damping * self.mass))
+        rho = xp.maximum(
+            _LEAST_INTERCEPT_GAIN * xp.mean(norms[0]) / norms[0].shape[0],
+            _INTERCEPT_GAIN / (self.damping * self.mass),
+        )
         rho = rho * float(block.has_intercept)
         parts = [
-            _Part(rows, backend.select(self.beta, selection), lean, OMEGA / (norm + (rho + 1e-100)))
+            _Part(rows, backend.select(self.beta, selection), lean, _REACH / (norm + (rho + 1e-100)))
             for rows, selection, lean, norm in zip(blocks, selections, leans, norms, strict=True)
         ]
         before, reach = xp.concat([part.beta for part in parts]), xp.concat([part.reach for part in parts])
         w, level = self.w, self.level
-        for _ in range(int(min(MAXS, PASSES * (block.X.n_rows / before.shape[0]) ** 0.5))):
+        for _ in range(int(min(_MOST_SWEEPS, _SWEEPS * (block.X.n_rows / before.shape[0]) ** 0.5))):
             self._sweep(parts, gain, damped_mean, self_lean, rho)
         beta = xp.concat([part.beta for part in parts])
         self.beta = beta if self.active is None else backend.put(self.beta, xp.concat(selections), beta)
@@ -108,8 +105,8 @@ class _Sweeper:
         dual_move = ((beta - before) / reach) @ (beta - before)
         primal_move = self.energy @ ((self.w - w) * (self.w - w)) + self.mass * (self.level - level) ** 2
         high, low, dual_move, primal_move = backend.read(primal, dual, dual_move, primal_move).tolist()
-        balance = BAL * OMEGA * dual_move / (self.damping * primal_move + TINY)
-        self.damping = max(self.damping * min(max(balance**0.25, 1 / CAP), CAP), 1e-100)
+        balance = _BALANCE * dual_move / (self.damping * primal_move + TINY)
+        self.damping = max(self.damping * min(max(balance**0.25, 1 / _RETUNING), _RETUNING), 1e-100)
         return Point(best_w, best_b, self.beta, high, abs(high - low - block.linear))
 
     def shrink(self) -> None:
@@ -122,7 +119,7 @@ class _Sweeper:
         margin = xp.sqrt((urge @ urge) / (xp.count_nonzero(urge) + 1))
         rests = (xp.abs(xp.abs(self.residuals) - block.edge) > margin) & (urge <= 0.1 * margin)
         active = backend.where_true(~rests)
-        self.active = active if 0 < active.shape[0] < VIEW * block.X.n_rows else None
+        self.active = active if 0 < active.shape[0] < _GATHERED_SHARE * block.X.n_rows else None
         if (snapped := backend.where_true(rests & (urge > 0.0))).shape[0]:
             move = xp.take(wanted - self.beta, snapped)
             self.beta = backend.put(self.beta, snapped, xp.take(wanted, snapped))
@@ -130,7 +127,9 @@ class _Sweeper:
             self.imbalance = self.imbalance + xp.sum(move)
 
     def _part_count(self, n_rows: int) -> int:
-        return _ACCELERATED_PARTS if self.block.backend.accelerated else max(PARTS, n_rows // ROWS)
+        return (
+            _ACCELERATED_PARTS if self.block.backend.accelerated else max(_LEAST_PARTS, n_rows // _PART_ROWS)
+        )
 
     def _partition(self) -> tuple[list[Array], list[Block]]:
         """The rows of each part, and their block."""

@@ -71,9 +71,8 @@ class Task:
 class Progress:
     model: Model
     objective: np.ndarray  # (K,)
-    gap: np.ndarray  # (K,), relative
+    dual: np.ndarray  # (K,), a lower bound on the optimum
     beta: Array = None  # (K, n), where it is in one place; it speeds up a warm start
-    scale: Array = None  # (K,), what the gap is relative to
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
+from seraplot.backend.base import Backend
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.interior import interior_steps
 from seraplot.solvers.svm.layout import Layout, arrange
@@ -32,11 +33,11 @@ class Start:
     width: float  # how far the residuals may be from their final values
 
 
-def methods_for(n_rows: int, n_columns: int, is_sparse: bool, accelerated: bool) -> list[str]:
+def methods_for(n_rows: int, n_columns: int, is_sparse: bool, backend: Backend) -> list[str]:
     """The updates to try on a block of this shape, in order."""
     size, entries = min(n_rows, n_columns), n_rows * n_columns
-    fits = entries <= _INTERIOR_ENTRIES[accelerated] and size <= _INTERIOR_COLUMNS
-    if fits and (accelerated or entries * max(size, 24) <= _INTERIOR_WORK):
+    fits = entries <= _interior_entries(backend) and size <= _INTERIOR_COLUMNS
+    if fits and (backend.accelerated or entries * max(size, 24) <= _INTERIOR_WORK):
         return ["interior", "careful"]
     is_small = not is_sparse and (n_columns <= _NEWTON_COLUMNS or n_rows <= min(n_columns, _NEWTON_ROWS))
     return ["sweeps"] * (not is_small) + ["newton"] + ["interior", "careful"] * fits
@@ -89,7 +90,7 @@ class BlockSolver:
     def _all_steps(self) -> Generator[list[Point], None, None]:
         methods = _methods(self.blocks[0])
         for method in methods:
-            patience = _LAST_PATIENCE if method == methods[-1] == "newton" else _PATIENCE[method]
+            patience = _LAST_PATIENCE if method == methods[-1] else _PATIENCE[method]
             record, waited = math.inf, 0
             for points in self._run(method, is_first=method == methods[0]):
                 yield points
@@ -106,7 +107,7 @@ class BlockSolver:
         if method == "sweeps":
             assert self._layout is not None
             return ([point] for point in sweep_rounds(block, start, width, self._layout, self._seed))
-        if not is_first:
+        if not is_first and 16 * block.X.stored < block.backend.free_bytes():
             block = replace(block, X=block.X.astype(block.backend.xp.float64))
         return ([point] for point in newton_steps(block, start, width))
 
@@ -115,7 +116,7 @@ def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[B
     """Solvers that cover the blocks, in order."""
     X, backend = blocks[0].X, blocks[0].backend
     is_small = len(blocks) * X.n_rows * X.n_columns <= (
-        _INTERIOR_ENTRIES[True] if backend.accelerated else _STACKED_ENTRIES
+        _interior_entries(backend) if backend.accelerated else _STACKED_ENTRIES
     )
     is_alike = all(block.X.n_rows == X.n_rows for block in blocks) and X.n_rows >= X.n_columns
     if is_small and is_alike and _methods(blocks[0])[0] == "interior":
@@ -134,5 +135,9 @@ def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[B
     ]
 
 
+def _interior_entries(backend: Backend) -> float:
+    return min(_INTERIOR_ENTRIES[backend.accelerated], backend.free_bytes() / 48)
+
+
 def _methods(block: Block) -> list[str]:
-    return methods_for(block.X.n_rows, block.X.n_columns, block.X.is_sparse, block.backend.accelerated)
+    return methods_for(block.X.n_rows, block.X.n_columns, block.X.is_sparse, block.backend)

@@ -1,0 +1,91 @@
+"""Newton steps on the primal, with any kinks rounded, in passes over all rows.
+
+These serve where no block could hold the free rows: for the squared losses, where every row with a loss
+is free, and for data so large that the margin must first be located more finely than a sample can. Each
+model's own pulls, scaled onto `Σβ = 0`, are the dual point that proves its gap.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seraplot.backend.base import Array
+from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import Dataset, summed
+from seraplot.data.partition import Partition
+from seraplot.objectives.losses import Loss, Piecewise
+from seraplot.solvers.primal.expansion import Expansion, RowTerms
+from seraplot.solvers.problem import Model, Problem, choose, evaluate
+from seraplot.solvers.searches import TINY
+from seraplot.solvers.svm.task import Progress, Task
+
+_PATIENCE = 20
+_NARROWING = 0.25
+
+
+def smoothed_iterations(
+    data: Dataset, task: Task, model: Model, doubt: float = 1.0
+) -> Iterator[tuple[Progress, float]]:
+    """The progress after each step, and how many rows the step found curved.
+
+    The scores of `model` may be wrong by `doubt` times a typical residual, which sets the first width.
+    """
+    backend, problem = data.backend, task.problem
+    scores, primal = evaluate(data, problem, model)
+    width = doubt * np.ones(data.n_outputs)
+    if not task.loss.classifies:
+        width *= np.maximum(primal, problem.floor) / (problem.cost * task.constant.weight) + task.loss.edge
+    dual, active, record, waited = np.zeros(data.n_outputs), np.ones(data.n_outputs, bool), np.inf, 0
+    expansion = None
+    while active.any() and waited < _PATIENCE:
+        smooth = problem.loss.smoothed(backend, backend.asarray(width[:, None]))
+        expansion = expansion or Expansion(data, problem, smooth, model, scores, active)
+        model = choose(data, active, expansion.newton_step()[0], model)
+        is_blunt, curved = (
+            expansion.decrement(exact=True) < expansion.rounding,
+            float(expansion.curved[active].max()),
+        )
+        is_fine = task.relative(primal, primal - expansion.rounding) < 0.5 * task.tol
+        expansion = scores = None  # their row state would double the memory of the next pass
+        scores, primal = evaluate(data, problem, model)
+        if is_fine[active].any():  # or no dual point could be near enough to be worth a pass
+            expansion = Expansion(data, problem, smooth, model, scores, active)
+            dual = np.fmax(dual, _dual(data, problem, expansion))
+            expansion.active = active = task.relative(primal, dual) > task.tol
+        if (is_blunt & ~is_fine).any():
+            width, expansion = width * np.where(is_blunt & ~is_fine, _NARROWING, 1.0), None
+        yield Progress(model, primal, dual), curved
+        left = float((primal - dual).sum())
+        record, waited = (left, 0) if left < (1 - 0.1 * task.tol) * record else (record, waited + 1)
+
+
+def _dual(data: Dataset, problem: Problem, expansion: Expansion) -> np.ndarray:
+    """The dual objective at the rows' pulls, with the heavier sign scaled down to balance the other."""
+    backend, xp, c = data.backend, data.backend.xp, problem.cost
+    shrink = backend.zeros((2, data.n_outputs)) + 1.0
+    if problem.fit_intercept:
+        sides = data.sum(_side_sums, state=expansion.rows)
+        shrink = xp.min(sides, axis=0) / (sides + TINY)
+    v, linear = data.sum(_dual_sums, problem.loss, expansion.smooth, shrink, state=expansion.rows)
+    return backend.to_host(c * linear - (0.5 * c * c) * backend.dots(v, v))
+
+
+def _side_sums(partition: Partition, terms: RowTerms) -> Array:
+    xp = partition.backend.xp
+    positive = xp.sum(xp.maximum(terms.pulls, 0.0), axis=1)
+    return xp.stack([positive, positive - xp.sum(terms.pulls, axis=1)])
+
+
+def _dual_sums(
+    partition: Partition, terms: RowTerms, loss: Piecewise, smooth: Loss, shrink: Array
+) -> tuple[Array, Array]:
+    backend, xp = partition.backend, partition.backend.xp
+
+    def sums(X: Matrix, rows: slice) -> tuple[Array, Array]:
+        t = partition.targets(rows)
+        pull = smooth.pull(backend, terms.scores[:, rows], t)
+        pull = pull * xp.where(pull > 0.0, shrink[0, :, None], shrink[1, :, None])
+        linear = xp.sum(partition.weighted(loss.conjugate(backend, pull, t), rows), axis=1)
+        return X.combine(partition.weighted(pull, rows)), linear
+
+    return summed(partition.source.over_chunks(sums))
