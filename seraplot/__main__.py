@@ -19,7 +19,7 @@ def report() -> list[str]:
         *metadata.packages_distributions().get("cupy", ()),
     ]
     lines += [f"{name} {metadata.version(name)}" for name in dict.fromkeys(names)]
-    with threads.own_threads():
+    with threads.own_threads:
         lines += ["", "Devices", f"  cpu: {threads.thread_count()} threads"]
     request, obstacle = devices.resolve("auto"), None
     try:

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,8 +15,16 @@ from seraplot.backend import threads
 from seraplot.backend.base import Array, Backend, Item, Result
 
 # NumPy's functions of these names are Python wrappers that cost more than a small reduction does.
-_METHODS = ("all", "any", "max", "min", "sum", "take", "reshape")
-_NUMPY = SimpleNamespace(**{**vars(np), **{name: getattr(np.ndarray, name) for name in _METHODS}})
+_NUMPY = SimpleNamespace(**vars(np))
+_NUMPY.take, _NUMPY.reshape = np.ndarray.take, np.ndarray.reshape
+_REDUCTIONS = {
+    "all": np.logical_and,
+    "any": np.logical_or,
+    "max": np.maximum,
+    "min": np.minimum,
+    "sum": np.add,
+}
+vars(_NUMPY).update({name: functools.partial(ufunc.reduce, axis=None) for name, ufunc in _REDUCTIONS.items()})
 _NUMPY.astype = lambda array, dtype, copy=True: array.astype(dtype, copy=copy)
 
 
@@ -42,6 +50,18 @@ def _cholesky(matrix: np.ndarray) -> np.ndarray:
     return factor
 
 
+class _Active:
+    def __enter__(self) -> None:
+        # Solvers judge their own results, and a trial step may overflow on its way to being undone.
+        self._quiet = np.errstate(all="ignore")
+        threads.own_threads.__enter__()
+        self._quiet.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._quiet.__exit__(*error)
+        threads.own_threads.__exit__()
+
+
 class NumpyBackend(Backend):
     accelerated = False
 
@@ -51,11 +71,17 @@ class NumpyBackend(Backend):
     def __reduce__(self) -> str:
         return "CPU"
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        # Solvers judge their own results, and a trial step may overflow on its way to being undone.
-        with threads.own_threads(), np.errstate(all="ignore"):
-            yield
+    def active(self) -> AbstractContextManager[Any]:
+        return _Active()
+
+    def asarray(self, values: Any, dtype: Any = None) -> Array:
+        return np.asarray(values, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...]) -> Array:
+        return np.zeros(shape)
+
+    def floats(self, array: Array) -> Array:
+        return array.astype(np.float64, copy=False)
 
     def to_host(self, array: Array) -> np.ndarray:
         return array
@@ -64,10 +90,9 @@ class NumpyBackend(Backend):
         return np.array(arrays)
 
     def clip(self, array: Array, low: Any, high: Any) -> Array:
-        if isinstance(low, float) and isinstance(high, float):
+        if type(low) is float and type(high) is float:
             return array.clip(low, high)
-        raised = np.maximum(array, low)
-        return np.minimum(raised, high, out=raised)
+        return np.minimum(np.maximum(array, low), high)
 
     def fraction(self, part: Array, whole: Array) -> Array:
         return min(max(part / whole, 0.0), 1.0)

@@ -11,7 +11,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS before the libraries are listed)
@@ -29,7 +28,10 @@ def _blas_libraries() -> list[Any]:
 
 
 class _Threads:
-    """BLAS limits belong to the process, so concurrent fits share one hold on them."""
+    """A context that holds BLAS to one thread, and lets `parallel_map` use those it had.
+
+    BLAS limits belong to the process, so nested and concurrent fits share one hold on them.
+    """
 
     def __init__(self) -> None:
         self.holders = 0
@@ -40,40 +42,35 @@ class _Threads:
         self.lock = threading.Lock()
         self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="seraplot")
 
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.holders:
+                self.limits = [library.get_num_threads() for library in _blas_libraries()]
+                for library in _blas_libraries():
+                    library.set_num_threads(1)
+            self.holders += 1
 
-_threads = _Threads()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads.renew)  # a child inherits the pool without its threads
-
-
-@contextmanager
-def own_threads() -> Iterator[None]:
-    """Hold BLAS to one thread, and let `parallel_map` use those it had."""
-    with _threads.lock:
-        if not _threads.holders:
-            _threads.limits = [library.get_num_threads() for library in _blas_libraries()]
-            for library in _blas_libraries():
-                library.set_num_threads(1)
-        _threads.holders += 1
-    try:
-        yield
-    finally:
-        with _threads.lock:
-            _threads.holders -= 1
-            if not _threads.holders:
-                for library, limit in zip(_blas_libraries(), _threads.limits, strict=True):
+    def __exit__(self, *_: Any) -> None:
+        with self.lock:
+            self.holders -= 1
+            if not self.holders:
+                for library, limit in zip(_blas_libraries(), self.limits, strict=True):
                     library.set_num_threads(limit)
+
+
+own_threads = _Threads()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=own_threads.renew)  # a child inherits the pool without its threads
 
 
 def thread_count() -> int:
     """How many threads `parallel_map` would use here."""
-    return min(_threads.limits, default=1) if _threads.holders and not _inside_task.get() else 1
+    return min(own_threads.limits, default=1) if own_threads.holders and not _inside_task.get() else 1
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`function` of each item, in order. The caller works too, so a busy machine costs no waiting."""
-    helpers = min(thread_count(), len(items)) - 1
-    if helpers < 1:
+    if len(items) < 2 or (helpers := min(thread_count(), len(items)) - 1) < 1:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
     pending = iter(range(len(items)))
@@ -87,7 +84,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
             for _ in pending:  # after an error or Ctrl-C the other threads start nothing new
                 pass
 
-    futures = [_threads.pool.submit(contextvars.copy_context().run, work) for _ in range(helpers)]
+    futures = [own_threads.pool.submit(contextvars.copy_context().run, work) for _ in range(helpers)]
     contextvars.copy_context().run(work)
     for future in futures:
         if not future.cancel():

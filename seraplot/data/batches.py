@@ -49,6 +49,8 @@ def batches(partition: Partition, size: int, seed: int | None, epoch: int) -> It
     The rows of each batch are fixed by the seed. Their order is drawn anew for each epoch.
     """
     source, cache = partition.source, partition.cache
+    if size >= partition.n_rows:
+        return iter([Batch(source.whole(), slice(None))])
     if ("plan", size, seed) not in cache:
         cache["plan", size, seed] = _plan(partition, size, seed)
     plan, window = cache["plan", size, seed]

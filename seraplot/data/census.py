@@ -8,7 +8,7 @@ from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
 from seraplot.backend.matrix import Matrix, total
 from seraplot.data.dataset import Dataset
-from seraplot.data.partition import Partition
+from seraplot.data.partition import Partition, total_weight
 from seraplot.data.source import Source
 
 # Squares of products of such values still fit in float64.
@@ -56,6 +56,9 @@ def prepare(
 
     `cost` is the weight of a row's loss beside `‖w‖² / 2`, or of all rows if `cost_is_mean`.
     """
+    if not (data.is_single or centre_x or centre_y):  # there is nothing to decide
+        data.map(_check)
+        return data, Origin()
     counts = data.map(_count)
     weight = sum(count.weight for count in counts)
     square_sum = sum(count.square_sum for count in counts)
@@ -77,7 +80,7 @@ def prepare(
 def check_values(source: Source, first_row: int = 0) -> float:
     """The sum of the squares of X, or a `ValueError` that says where a value is not finite or too large."""
     backend = source.backend
-    sums = source.over_chunks(lambda X, _: backend.floats(backend.xp.asarray(X.square_sum())))
+    sums = source.over_chunks(lambda X, _: backend.floats(X.square_sum()))
     square_sum = float(total(sums))
     if square_sum < MAX_MAGNITUDE**2:
         return square_sum
@@ -114,13 +117,17 @@ def _position(rows: Matrix, entry: int) -> tuple[int, int]:
     return int(np.searchsorted(indptr, entry, side="right")) - 1, int(rows.array.indices[entry])
 
 
+def _check(partition: Partition) -> float:
+    return check_values(partition.source, partition.first_row)
+
+
 def _count(partition: Partition) -> _Census:
     backend, source = partition.backend, partition.source
-    square_sum = check_values(source, partition.first_row)
+    square_sum = _check(partition)
     count = min(partition.n_rows, _SAMPLE_ROWS)
     rows = backend.asarray(np.arange(count) * partition.n_rows // count)
     y = np.sort(backend.to_host(backend.xp.take(partition.y, rows)))
-    weight = partition.n_rows if partition.weights is None else float(backend.xp.sum(partition.weights))
+    weight = total_weight(partition)
     sample = source.take(rows)
     if sample.is_sparse:
         sample, share = sample.astype(backend.xp.float64), backend.zeros(count) + 1 / count

@@ -78,3 +78,9 @@ class Partition:
     @functools.cached_property
     def _classes(self) -> Array:
         return self.backend.floats(self.backend.arange(self.n_outputs))[:, None]
+
+
+def total_weight(partition: Partition) -> float:
+    return (
+        partition.n_rows if partition.weights is None else float(partition.backend.xp.sum(partition.weights))
+    )

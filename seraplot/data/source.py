@@ -40,6 +40,8 @@ class Source:
 
     def over_chunks(self, function: Callable[[Matrix, slice], Result]) -> list[Result]:
         """`function(chunk, rows)` for consecutive chunks that cover X."""
+        if self.matrix.stored <= _CACHED_ROWS and not self.is_streamed:
+            return [function(self._convert(self.matrix), slice(0, self.matrix.n_rows))]
         if self.is_streamed:
             loaded = self.read(lambda chunk: chunk[0], self._chunks)
             return [function(X, rows) for X, (_, rows) in zip(loaded, self._chunks, strict=True)]

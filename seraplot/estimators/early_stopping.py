@@ -7,7 +7,7 @@ import numpy as np
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import Dataset, summed
-from seraplot.data.partition import Partition
+from seraplot.data.partition import Partition, total_weight
 from seraplot.estimators.kinds import class_numbers
 from seraplot.inputs.training import class_masses
 from seraplot.objectives.losses import regression_loss
@@ -28,8 +28,8 @@ class Holdout:
             fractions = fractions * (masses > 0)
             self.training = data.derive(_split, backend.asarray(fractions), turn, False)
         self._held = data.derive(_split, backend.asarray(fractions), turn, True)
-        self._weight = self._held.sum(_weight)
-        if not (self._weight > 0 and self.training.sum(_weight) > 0):
+        self._weight = self._held.sum(total_weight)
+        if not (self._weight > 0 and self.training.sum(total_weight) > 0):
             raise ValueError(
                 f"validation_fraction={fraction} of {data.n_rows} rows leaves none to validate or none to train on. "
                 "Change it, or set early_stopping=False."
@@ -57,10 +57,6 @@ def _split(partition: Partition, fractions: Array, turn: float, held: bool) -> P
     share = fractions if fractions.shape[0] == 1 else backend.xp.take(fractions, partition.codes)
     is_held = (partition.lottery + turn) % 1.0 < share
     return replace(partition, weights=partition.weighted(backend.floats(is_held if held else ~is_held)))
-
-
-def _weight(partition: Partition) -> float:
-    return float(partition.backend.xp.sum(partition.weights))
 
 
 def _hits(partition: Partition, model: Model) -> Array:

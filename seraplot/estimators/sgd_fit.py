@@ -21,7 +21,7 @@ from seraplot.objectives.penalty import Penalty
 from seraplot.persistence import files, values
 from seraplot.persistence.checkpoints import Checkpoint, checkpoint_path
 from seraplot.persistence.files import Record
-from seraplot.solvers.problem import Model, rounded_objective
+from seraplot.solvers.problem import rounded_objective
 from seraplot.solvers.sgd import solver, stream
 from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.stream import Stream
@@ -194,14 +194,9 @@ class SGD(LinearModel):
 
     def _step_stream(self, training: Training, known: dict[str, Any]) -> Outcome:
         (data, origin), backend = self._prepared(training.data, may_shift=False), training.data.backend
-        problem, constant = solver.pose(
-            data, self._loss(), self._penalty(), bool(self.fit_intercept), training.is_single
-        )
+        problem = stream.pose(data, self._loss(), self._penalty(), bool(self.fit_intercept))
         if not self.__sklearn_is_fitted__():
-            model = constant.model(data)
-            if self._classifies or not self.precondition:  # a chunk of one class says nothing of the odds
-                model = Model(model.w, 0.0 * model.b)
-            state = Stream(model, model, 0, 0.0)
+            state = stream.start(data, problem, bool(self.precondition))
         else:
             self._check_width(data.n_columns)
             known |= {name: value for name, value in vars(self).items() if name == "feature_names_in_"}
@@ -209,9 +204,9 @@ class SGD(LinearModel):
                 state = resuming.stream_on(self._stream, CPU, backend)
             else:
                 model = self._previous_model(training, origin)
-                state = Stream(model, model, self.t_, self.t_ * constant.weight / data.n_rows)
+                state = Stream(model, model, self.t_, self.t_ / (problem.cost * data.n_rows))
         with History(type(self).__name__, "epoch", 1, self.verbose) as history:
-            options = self._options(stream.default_batch_size(data), self._seed())
+            options = self._options(stream.default_batch_size(data, state), self._seed())
             state, objective = stream.learn(data, problem, options, state)
             history.add(objective=float(objective.sum()))
         counts = {"n_iter_": 1, "t_": state.rows_seen, "history_": history.entries}

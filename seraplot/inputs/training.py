@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from seraplot.backend.base import Array
+from seraplot.backend.cpu import CPU
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 from seraplot.inputs import dask_input
@@ -58,6 +59,7 @@ def training_data(
             classes = _agreed_classes(tables.summaries, classes, factors)
             data = tables.dataset(classes, device)
         else:
+            stack.enter_context(CPU.active())  # once, for all the steps that would each enter it
             table = read(X, dask_input.in_memory(y), dask_input.in_memory(sample_weight))
             classes = _agreed_classes([_summarise(table)], classes, factors)
             data = local_dataset([table], classes, device, on_upload)

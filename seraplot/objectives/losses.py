@@ -16,6 +16,7 @@ from seraplot.objectives.penalty import soft_threshold
 
 class Loss(ABC):
     classifies: bool
+    is_quadratic = False
 
     @abstractmethod
     def value(self, backend: Backend, f: Array, t: Array) -> Array: ...
@@ -33,10 +34,6 @@ class Loss(ABC):
     def constant(self, mean: Array) -> Array:
         """A score to give every row when the targets have this mean: the best one, or near it."""
         return mean
-
-    @property
-    def is_quadratic(self) -> bool:
-        return False
 
     @property
     def has_kinks(self) -> bool:
@@ -97,10 +94,6 @@ class Piecewise(Loss):
     cap: float
 
     @property
-    def is_quadratic(self) -> bool:
-        return not self.classifies and self.cap == math.inf and not self.edge
-
-    @property
     def is_sharp(self) -> bool:
         return isinstance(self.softness, float) and self.softness == 0.0
 
@@ -153,6 +146,31 @@ class Piecewise(Loss):
         return self.value(backend, f, t) + pull * f - self.conjugate(backend, pull, t)
 
 
+@dataclass(frozen=True)
+class Squared(Piecewise):
+    """`(t − f)² / 2`, the one member of the family that needs no clipping."""
+
+    classifies: bool = False
+    edge: Any = 0.0
+    softness: Any = 1.0
+    cap: float = math.inf
+    is_quadratic = True
+
+    def value(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.fused(_half_square)(f, t)
+
+    def pull(self, backend: Backend, f: Array, t: Array) -> Array:
+        return t - f
+
+    def curvature(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.xp.ones_like(f)
+
+
+def _half_square(backend: Backend, f: Array, t: Array) -> Array:
+    residual = t - f
+    return 0.5 * residual * residual
+
+
 def _margin_excess(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
     return edge - t * f
 
@@ -190,7 +208,7 @@ def classification_loss(name: str) -> Loss:
 def regression_loss(name: str, epsilon: float) -> Loss:
     epsilon = float(epsilon)
     return {
-        "squared_error": Piecewise(False, 0.0, 1.0, math.inf),
+        "squared_error": Squared(),
         "huber": Piecewise(False, 0.0, 1.0, epsilon),
         "epsilon_insensitive": Piecewise(False, epsilon, 0.0, 1.0),
         "squared_epsilon_insensitive": Piecewise(False, epsilon, 0.5, math.inf),

@@ -8,7 +8,7 @@ import numpy as np
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import Dataset, summed
-from seraplot.data.partition import Partition
+from seraplot.data.partition import Partition, total_weight
 from seraplot.data.source import joined
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
@@ -105,8 +105,7 @@ def score_rows(partition: Partition, loss: Loss, model: Model) -> tuple[Array, A
 
 
 def _target_sums(partition: Partition) -> tuple[float, Array]:
-    xp = partition.backend.xp
-    weight = partition.n_rows if partition.weights is None else float(xp.sum(partition.weights))
+    xp, weight = partition.backend.xp, total_weight(partition)
     pieces = [
         xp.sum(partition.weighted(partition.targets(rows), rows), axis=1) for rows in partition.stretches()
     ]

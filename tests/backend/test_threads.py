@@ -14,7 +14,7 @@ def blas_limits():
 
 
 def test_limit_of_one_is_respected():
-    with threadpool_limits(1), threads.own_threads():
+    with threadpool_limits(1), threads.own_threads:
         assert set(threads.parallel_map(lambda _: threading.get_ident(), range(50))) == {
             threading.get_ident()
         }
@@ -22,7 +22,7 @@ def test_limit_of_one_is_respected():
 
 def test_blas_limits_come_back_after_an_error():
     before = blas_limits()
-    with pytest.raises(ZeroDivisionError), threads.own_threads():
+    with pytest.raises(ZeroDivisionError), threads.own_threads:
         assert set(blas_limits()) == {1}
         threads.parallel_map(lambda i: 1 / (i - 7), range(50))
     assert blas_limits() == before

@@ -67,7 +67,7 @@ def test_csr_chunks_of_unknown_length(kind, loss, client):
 
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_x_stays_on_its_workers(kind, client):
-    X = da.random.default_rng(0).standard_normal((1_000_000, 20), chunks=(125_000, -1))
+    X = da.random.default_rng(0).standard_normal((2_000_000, 20), chunks=(125_000, -1))
     t = X[:, 0] + da.random.default_rng(1).standard_normal(len(X), chunks=125_000)
     X, y = client.persist([X, t > 0 if kind in CLASSIFIERS else t])
 

@@ -119,9 +119,9 @@ def test_seed_and_order():
 
 def test_sorted_rows_do_no_harm_in_the_first_epoch():
     X, y = problem(sp.SGDClassifier, n=20_011)
-    order = np.argsort(y)
-    model = sp.SGDClassifier(loss="log_loss", max_iter=1, tol=None).fit(X[order], y[order])
-    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+    model = sp.SGDClassifier(loss="log_loss", max_iter=1, tol=None)
+    mixed, order = objective(model.fit(X, y), X, y), np.argsort(y)
+    assert objective(model.fit(X[order], y[order]), X, y) <= 1.005 * mixed
 
 
 def check_elastic_net(X, y, placed, penalty):

@@ -15,6 +15,7 @@ from seraplot.solvers.sgd.state import Options
 
 # The first steps of a pass are still far from where it ends.
 _UNAVERAGED = 0.5
+_PROBED_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -130,13 +131,9 @@ class _MetricSteps:
             dw = metric.solve(gw)
             descent = backend.dots(dw, gw)
         direction = Model(dw, metric.intercept_step(dw, gb))
-        change = direction.scores(X)
-        # A secant over the whole step also sees the rows that only begin to curve on the way.
-        far_pull = partition.weighted(sweep.loss.pull(backend, f - longest[:, None] * change, t), rows)
-        near = backend.dots(partition.weighted(sweep.loss.curvature(backend, f, t), rows) * change, change)
-        bend = share * xp.maximum(
-            near, backend.dots(far_pull - own_pull, change) / longest
-        ) + penalty.l2 * backend.dots(dw, dw)
+        bend = self._bend(batch, direction, f, t, own_pull, longest) * share + penalty.l2 * backend.dots(
+            dw, dw
+        )
         step = xp.minimum(longest, (descent + gb * gb * metric.intercept_gain) / (bend + TINY))
         if penalty.l1:
             reach = step[:, None] / metric.diagonal
@@ -145,3 +142,24 @@ class _MetricSteps:
         dw *= -step[:, None]
         dw += model.w
         return Model(dw, model.b - step * direction.b)
+
+    def _bend(self, batch: Batch, direction: Model, f: Array, t: Array, pull: Array, step: Array) -> Array:
+        """The curvature of the batch's loss along `direction`. A huge batch is judged by its first rows."""
+        partition, loss, backend, X, rows = (
+            self.partition,
+            self.sweep.loss,
+            self.partition.backend,
+            batch.X,
+            batch.rows,
+        )
+        if not X.is_sparse and X.n_rows > (few := max(_PROBED_ROWS, 32 * X.n_columns)):
+            X, f, t, pull = X.rows(0, few), f[:, :few], t[:, :few], pull[:, :few]
+            rows = slice(rows.start, rows.start + few) if isinstance(rows, slice) else rows[:few]
+        change = direction.scores(X)
+        bend = backend.dots(partition.weighted(loss.curvature(backend, f, t), rows) * change, change)
+        if (
+            not loss.is_quadratic
+        ):  # a secant over the whole step also sees the rows that begin to curve on the way
+            far_pull = partition.weighted(loss.pull(backend, f - step[:, None] * change, t), rows)
+            bend = backend.xp.maximum(bend, backend.dots(far_pull - pull, change) / step)
+        return bend * (batch.X.n_rows / X.n_rows)

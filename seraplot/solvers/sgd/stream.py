@@ -11,12 +11,14 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.data.dataset import Dataset
-from seraplot.data.partition import Partition
+from seraplot.data.partition import Partition, total_weight
 from seraplot.objectives.losses import Loss
+from seraplot.objectives.penalty import Penalty
 from seraplot.solvers.primal import curvature as curvatures
 from seraplot.solvers.primal.curvature import Curvature
 from seraplot.solvers.primal.metric import Metric
-from seraplot.solvers.problem import Model, Problem, choose, evaluate
+from seraplot.solvers.problem import Model, Problem, baseline, choose, evaluate
+from seraplot.solvers.searches import TINY
 from seraplot.solvers.sgd import solver
 from seraplot.solvers.sgd.state import Options
 from seraplot.solvers.sgd.steps import Preconditioner, Sweep, sweep_rows
@@ -24,11 +26,16 @@ from seraplot.solvers.sgd.verdict import widest
 
 # Inverting a metric for every row of a stream is affordable up to this many columns.
 _ALWAYS_FULL = 128
-# Every row lends the metric this share of the curvature that it would have on the margin.
-_LEAST_CURVATURE = 0.02
-_LEAST_BATCH = 500
+_LEAST_QUOTA, _MOST_QUOTA = 1500, 5000
+# Every row lends the metric this share of the curvature that it would have on the margin, or the share
+# that this many rows are of those seen.
+_LEAST_CURVATURE, _PRIOR_ROWS = 0.002, 150
+# In the metric, the L2 penalty counts as this many rows, or this many times itself if that is less.
+_PENALTY_ROWS, _PENALTY_FACTOR = 5.0, 100.0
+# Steps keep their full length for this many batches.
+_SETTLING_BATCHES = 3
+_LARGE_BATCH = 1024
 _ATTEMPTS = 6
-_SETTLING_BATCHES = 10
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,21 @@ class Stream:
     metric: Metric | None = None  # the inverse of `curvature`, kept only to save time
 
 
-def default_batch_size(data: Dataset) -> int:
-    return max(solver.default_batch_size(data), min(data.n_rows, _LEAST_BATCH))
+def pose(data: Dataset, loss: Loss, penalty: Penalty, fit_intercept: bool) -> Problem:
+    """The problem on one chunk. Nothing is proven of it, so it needs no floor."""
+    return Problem(loss, penalty, 1 / data.sum(total_weight), fit_intercept, np.full(data.n_outputs, TINY))
+
+
+def start(data: Dataset, problem: Problem, precondition: bool) -> Stream:
+    # A chunk of one class says nothing of the odds, and the textbook rule starts from zero.
+    is_centred = problem.fit_intercept and precondition and not problem.loss.classifies
+    model = baseline(data, problem.loss, is_centred).model(data)
+    return Stream(model, model, 0, 0.0)
+
+
+def default_batch_size(data: Dataset, stream: Stream) -> int:
+    """Small while the model has far to go, and then large enough to save calls."""
+    return min(data.n_rows, max(solver.default_batch_size(data), min(_LARGE_BATCH, stream.rows_seen // 2)))
 
 
 def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> tuple[Stream, np.ndarray]:
@@ -63,7 +83,7 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
         if options.precondition
         else problem.loss
     )
-    quota = curvatures.sample_size(data)
+    quota = _quota(data)
     is_stale = stream.rows_measured < quota * (1 + math.log2(max(1.0, rows_seen / quota)))
 
     gain, model, after, failed = np.ones(data.n_outputs), stream.model, before, np.ones(data.n_outputs, bool)
@@ -72,21 +92,18 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
         if options.precondition:
             if attempt == (0 if is_stale else 1):  # a chunk that fails is unlike those that were measured
                 stream = _measured(data, problem, smooth, stream, scores)
-            assert stream.curvature is not None
-            if stream.metric is None:
-                damping = curvatures.sampling_damping(data.n_columns, stream.rows_measured)
-                metric = Metric(backend, stream.curvature, problem, data.is_single, damping)
-                stream = replace(stream, metric=metric)
-            assert stream.metric is not None
-            stable = options.batch_size / (options.batch_size + 2 * stream.metric.dimension)
-            preconditioner = Preconditioner(stream.metric, stable * math.sqrt(maturity))
+            metric = stream.metric or _metric(data, problem, stream)
+            stream = stream if stream.metric else replace(stream, metric=metric)
+            stable = options.batch_size / (options.batch_size + 2 * metric.dimension)
+            preconditioner = Preconditioner(metric, stable * math.sqrt(maturity))
+        place = stream.rows_seen
         sweep = Sweep(
             problem,
             smooth,
             weight_seen / rows_seen,
             options,
-            stream.rows_seen,
-            stream.rows_seen,
+            place,
+            place,
             backend.asarray(gain),
             preconditioner,
         )
@@ -109,18 +126,34 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
         w = stream.average.w + recent * (model.w - stream.average.w)
         w = backend.xp.where(model.w == 0.0, 0.0, w) if problem.penalty.l1 else w
         average = Model(w, stream.average.b + recent * (model.b - stream.average.b))
-    state = replace(
-        stream, model=model, average=average, rows_seen=rows_seen, weight_seen=weight_seen, objective=typical
+    measures = stream.curvature, stream.rows_measured, stream.metric
+    return Stream(model, average, rows_seen, weight_seen, typical, *measures), after
+
+
+def _metric(data: Dataset, problem: Problem, stream: Stream) -> Metric:
+    assert stream.curvature is not None
+    # While few rows are known, the penalty's curvature is overstated, or one row would throw a rare column far.
+    l2 = problem.penalty.l2
+    cautious = replace(
+        problem, penalty=Penalty(max(l2, min(_PENALTY_FACTOR * l2, _PENALTY_ROWS / stream.rows_measured)))
     )
-    return state, after
+    damping = curvatures.sampling_damping(data.n_columns, stream.rows_measured)
+    return Metric(data.backend, stream.curvature, cautious, data.is_single, damping)
+
+
+def _quota(data: Dataset) -> int:
+    """How many rows the metric remembers, and measures anew each time that the stream doubles."""
+    return min(max(curvatures.sample_size(data), _LEAST_QUOTA), _MOST_QUOTA)
 
 
 def _measured(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array) -> Stream:
     """The stream with this chunk's curvature blended into its own."""
-    backend, quota, old = data.backend, curvatures.sample_size(data), stream.curvature
+    backend, quota, old = data.backend, _quota(data), stream.curvature
     is_affordable = data.n_columns <= max(_ALWAYS_FULL, 4 * data.n_rows) and curvatures.fits_full(data)
     full, count = is_affordable if old is None else old.is_full, min(data.n_rows, quota)
-    args = (smooth, count / data.n_rows, full, problem.fit_intercept, problem.cost)
+    # A young model tells little of which rows will be curved.
+    least = min(0.5, max(_LEAST_CURVATURE, _PRIOR_ROWS / (stream.rows_seen + data.n_rows)))
+    args = (smooth, least, count / data.n_rows, full, problem.fit_intercept, problem.cost)
     new = curvatures.merged(backend, data.map(_curvature, *args, state=scores))
     if old is not None:
         share = backend.zeros(data.n_outputs) + count / (count + min(stream.rows_measured, quota))
@@ -129,8 +162,15 @@ def _measured(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, sco
 
 
 def _curvature(
-    partition: Partition, scores: Array, smooth: Loss, share: float, full: bool, centred: bool, cost: float
+    partition: Partition,
+    scores: Array,
+    smooth: Loss,
+    least: float,
+    share: float,
+    full: bool,
+    centred: bool,
+    cost: float,
 ) -> Curvature:
     own = smooth.curvature(partition.backend, scores, partition.targets())
-    weights = partition.weighted(own + _LEAST_CURVATURE * smooth.peak_curvature)
+    weights = partition.weighted(own + least * smooth.peak_curvature)
     return curvatures.measure(partition, weights, [True] * partition.n_outputs, share, full, centred, cost)

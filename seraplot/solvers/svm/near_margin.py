@@ -1,6 +1,5 @@
 """Blocks of the rows near the margin, with a pass over all rows between them."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import stacked
 from seraplot.data.dataset import Dataset, summed
-from seraplot.solvers.problem import Model, choose
+from seraplot.solvers.problem import Model
 from seraplot.solvers.svm import row_passes
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.row_passes import Gathered
@@ -22,7 +21,7 @@ from seraplot.solvers.svm.updates import Start, block_solvers
 _GATHERED_ENTRIES = {False: 6_000_000, True: 2**28}
 _GATHERED_SHARE, _MOST_GATHERED = 1 / 32, 2**25
 _LADDER = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.0)
-_PATIENCE = 8
+_MOST_BLOCKS, _MOST_STRAYS = 8, 1
 # Residuals are taken to be this many times the reach of a block from their final values, at first and later.
 _FIRST_WIDTH, _LATER_WIDTH = 2.0, 0.7
 
@@ -54,83 +53,91 @@ def gatherable_share(data: Dataset) -> float:
     return min(1.0, min(entries, backend.free_bytes() / 64) / max(1, data.stored))
 
 
-def near_margin_iterations(data: Dataset, task: Task, centre: Model, size: int) -> Iterator[Progress]:
-    """The progress after each block, of `size` rows at first. `centre` is the model that ranks the rows.
+def near_margin_iterations(
+    data: Dataset, task: Task, best: Progress, centre: Model, size: int
+) -> Iterator[Progress]:
+    """The best so far after each block, of `size` rows at first. `centre` is the model that ranks the rows.
 
-    It ends early if the rows in doubt are more than a block may hold.
+    It ends early if blocks keep straying, or if the rows in doubt are more than one may hold.
     """
     backend, problem, most = data.backend, task.problem, gatherable_share(data)
     state, sums = data.update(row_passes.open_fresh, task.loss, problem.cost, centre)
     duals, loss = _duals(data, sums)
-    primal, flat = (
-        loss + backend.to_host(problem.penalty.value(backend, centre.w)),
-        problem.cost * task.constant.loss,
+    best = best.improved(
+        data, centre, loss + backend.to_host(problem.penalty.value(backend, centre.w)), best.dual
     )
-    best, primal = choose(data, primal < flat, centre, task.constant.model(data)), np.fmin(primal, flat)
-    dual = np.zeros(data.n_outputs)  # β = 0 is feasible
-    gaps, shares = np.full(data.n_outputs, np.inf), np.full(data.n_outputs, min(most, size / data.n_rows))
-    record, waited = np.inf, 0
-
-    for iteration in itertools.count():
-        ws, bs = [centre.w[k, :] for k in range(data.n_outputs)], [centre.b[k] for k in range(data.n_outputs)]
-        negligible = (0.1 * task.tol * np.maximum(primal, problem.floor) / data.n_rows).tolist()
-        solved: list[dict[int, tuple[Array, Array]]] = [{} for _ in data.sizes]
-        is_cramped = np.zeros(data.n_outputs, bool)
-        for outputs in _groups(np.flatnonzero(gaps > task.tol).tolist(), shares, most, backend.threads()):
-            args = (task.loss, problem.cost, outputs, shares.tolist(), most, negligible)
-            gathered, overflows = zip(*data.map(row_passes.gather, *args, state=state), strict=True)
-            if all(overflows):
+    shares, gaps, strays = np.full(data.n_outputs, min(most, size / data.n_rows)), np.inf, 0
+    for iteration in range(_MOST_BLOCKS):
+        blocks = _Blocks(data, task, best, duals, centre, _LATER_WIDTH if iteration else _FIRST_WIDTH)
+        for outputs in _groups(np.flatnonzero(task.unsolved(best)).tolist(), shares, most, backend.threads()):
+            if not blocks.solve(state, outputs, shares.tolist(), most):
                 return
-            blocks, starts = [], []
-            for k in outputs:
-                block, beta, band = _open_block(
-                    task, k, [own[k] for own in gathered if own], duals[k], primal[k]
-                )
-                blocks.append(block)
-                starts.append(
-                    Start(Point(ws[k], bs[k], beta), band * (_LATER_WIDTH if iteration else _FIRST_WIDTH))
-                )
-                is_cramped[k] = block.s != duals[k].s
-            solvers = block_solvers(blocks, starts, task.seed)
-            backend.map(lambda solver: solver.advance(0.0, 0.5 * task.tol), solvers)
-            points = [point for solver in solvers for point in solver.finish()]
-            for k, block, point in zip(outputs, blocks, points, strict=True):
-                ws[k], bs[k] = point.w, point.b
-                duals[k].add(block, point.beta, 1.0)
-                dual[k] = dual[k] if is_cramped[k] else max(dual[k], point.primal - point.gap)
-                _hand_back(k, point.beta, gathered, solved)
-            del gathered, blocks, block, solvers
-
-        trial = Model(backend.xp.stack(ws), backend.xp.stack(bs))
-        state, losses = data.update(row_passes.try_model, task.loss, trial, state=state, each=solved)
+        trial = Model(backend.xp.stack(blocks.ws), backend.xp.stack(blocks.bs))
+        state, losses = data.update(row_passes.try_model, task.loss, trial, state=state, each=blocks.solved)
         value = backend.to_host(problem.cost * summed(losses) + problem.penalty.value(backend, trial.w))
-        best, primal = choose(data, value < primal, trial, best), np.fmin(value, primal)
-        previous, gaps = gaps, task.relative(primal, dual)
-        yield Progress(best, primal, dual)
-        record, waited = (gaps.max(), 0) if gaps.max() < 0.9 * record else (record, waited + 1)
-        if not gaps.max() > task.tol or waited >= _PATIENCE:
-            return
+        yield (best := best.improved(data, trial, value, blocks.dual))
 
         # A block's model is only right near the centre, so the next centre is the best point between them.
         step = np.ones(data.n_outputs)
-        if (is_far := (value > primal) & (gaps > task.tol)).any():
+        if (is_far := (value > best.objective) & task.unsolved(best)).any():
             step = np.where(is_far, _best_step(data, task, state, centre, trial), 1.0)
-        if ((step < 1) & (shares >= most) & (most < 1)).any():
+        has_strayed, moved = step < 1, backend.asarray(step)
+        if (strays := strays + has_strayed.any()) > _MOST_STRAYS or (has_strayed & (shares >= most)).any():
             return
-        moved = backend.asarray(step)
         centre = Model(
             centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b)
         )
-        # After a block that strayed, starting over from the centre keeps the next one small.
-        if (has_strayed := (step < 1) & (2 * shares < 1)).any():
+        if has_strayed.any():  # starting over from the centre keeps the next block small
             args = (task.loss, problem.cost, centre, backend.asarray(has_strayed))
             state, sums = data.update(row_passes.open_rows, *args, state=state)
             duals, _ = _duals(data, sums)
         else:
-            state, _ = data.update(row_passes.move, moved, state=state)
-        shares = np.minimum(
-            most, shares * np.where((step < 1) | (gaps > 0.3 * previous) | is_cramped, 2.0, 1.0)
-        )
+            state, _ = data.update(row_passes.follow_trial, state=state)
+        previous, gaps = gaps, task.relative(best.objective, best.dual)
+        shares = np.minimum(most, shares * np.where(has_strayed | (gaps > 0.3 * previous), 2.0, 1.0))
+
+
+class _Blocks:
+    """One iteration's blocks, and what their solutions leave: models, bounds and each partition's new β."""
+
+    def __init__(
+        self, data: Dataset, task: Task, best: Progress, duals: list[_Dual], centre: Model, width: float
+    ) -> None:
+        self._data, self._task, self._duals, self._width = data, task, duals, width
+        self._primal = np.maximum(best.objective, task.problem.floor)
+        self.ws = [centre.w[k, :] for k in range(data.n_outputs)]
+        self.bs = [centre.b[k] for k in range(data.n_outputs)]
+        self.dual = best.dual.copy()
+        self.solved: list[dict[int, tuple[Array, Array]]] = [{} for _ in data.sizes]
+
+    def solve(self, state: Any, outputs: list[int], shares: list[float], most: float) -> bool:
+        """Gather and solve these outputs' blocks. False if they could not hold the rows that are wrong."""
+        data, task = self._data, self._task
+        negligible = (0.1 * task.tol * self._primal / data.n_rows).tolist()
+        args = (task.loss, task.problem.cost, outputs, shares, most, negligible)
+        gathered, overflows = zip(*data.map(row_passes.gather, *args, state=state), strict=True)
+        if all(overflows):
+            return False
+        blocks, starts = [], []
+        for k in outputs:
+            block, beta, band = _open_block(
+                task, k, [own[k] for own in gathered if own], self._duals[k], self._primal[k]
+            )
+            blocks.append(block)
+            # No objective is negative, so a block whose own goes far below zero has strayed beyond use.
+            starts.append(
+                Start(Point(self.ws[k], self.bs[k], beta), band * self._width, -0.1 * self._primal[k])
+            )
+        solvers = block_solvers(blocks, starts, task.seed)
+        data.backend.map(lambda solver: solver.advance(0.0, 0.5 * task.tol), solvers)
+        points = [point for solver in solvers for point in solver.finish()]
+        for k, block, point in zip(outputs, blocks, points, strict=True):
+            if block.s == self._duals[k].s:  # or the block had no room to make β feasible
+                self.dual[k] = point.primal - point.gap
+            self.ws[k], self.bs[k] = point.w, point.b
+            self._duals[k].add(block, point.beta, 1.0)
+            _hand_back(k, point.beta, gathered, self.solved)
+        return True
 
 
 def _duals(data: Dataset, sums: list[tuple[Array, Array]]) -> tuple[list[_Dual], np.ndarray]:

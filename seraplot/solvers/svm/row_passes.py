@@ -1,6 +1,6 @@
 """Passes over all rows that keep their dual variables, and that choose and gather each block."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -143,8 +143,6 @@ def losses_between(partition: Partition, state: Rows, loss: Piecewise, steps: tu
     return summed(partition.backend.map(losses, partition.stretches()))
 
 
-def move(partition: Partition, state: Rows, step: Array) -> tuple[Rows, None]:
-    """Rank by the model that lies `step` (K,) of the way to the trial."""
-    return replace(
-        state, scores=state.scores + step[:, None] * (state.trial - state.scores), trial=None
-    ), None
+def follow_trial(partition: Partition, state: Rows) -> tuple[Rows, None]:
+    """Rank by the trial from now on."""
+    return Rows(state.beta, state.trial), None

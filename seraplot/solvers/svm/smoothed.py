@@ -1,8 +1,8 @@
 """Newton steps on the primal, with any kinks rounded, in passes over all rows.
 
 These serve where no block could hold the free rows: for the squared losses, where every row with a loss
-is free, and for data so large that the margin must first be located more finely than a sample can. Each
-model's own pulls, scaled onto `Σβ = 0`, are the dual point that proves its gap.
+is free, for data so large that the margin must be located more finely than a sample can, and where
+most rows lie on the margin. Each model's own pulls, scaled onto `Σβ = 0`, are the dual point that proves its gap.
 """
 
 from collections.abc import Iterator
@@ -21,41 +21,52 @@ from seraplot.solvers.svm.task import Progress, Task
 
 _PATIENCE = 20
 _NARROWING = 0.25
+# With this share of the rows on the margin, the optimum is at or near w = 0.
+_CROWDED = 0.3
 
 
 def smoothed_iterations(
-    data: Dataset, task: Task, model: Model, doubt: float = 1.0
-) -> Iterator[tuple[Progress, float]]:
-    """The progress after each step, and how many rows the step found curved.
+    data: Dataset, task: Task, best: Progress, model: Model, doubt: float = 1.0
+) -> Iterator[tuple[Progress, Model, np.ndarray]]:
+    """After each step from `model`: the best so far, the iterate, and for each output the rows in doubt.
 
     The scores of `model` may be wrong by `doubt` times a typical residual, which sets the first width.
     """
     backend, problem = data.backend, task.problem
     scores, primal = evaluate(data, problem, model)
-    width = doubt * np.ones(data.n_outputs)
+    widest = np.ones(data.n_outputs)
     if not task.loss.classifies:
-        width *= np.maximum(primal, problem.floor) / (problem.cost * task.constant.weight) + task.loss.edge
-    dual, active, record, waited = np.zeros(data.n_outputs), np.ones(data.n_outputs, bool), np.inf, 0
-    expansion = None
-    while active.any() and waited < _PATIENCE:
+        widest *= np.maximum(primal, problem.floor) / (problem.cost * task.constant.weight) + task.loss.edge
+    flat = task.flat(data).objective
+    width, record, waited, expansion = doubt * widest, np.inf, 0, None
+    while (active := task.unsolved(best)).any() and waited < _PATIENCE:
         smooth = problem.loss.smoothed(backend, backend.asarray(width[:, None]))
         expansion = expansion or Expansion(data, problem, smooth, model, scores, active)
+        expansion.active = active
         model = choose(data, active, expansion.newton_step()[0], model)
-        is_blunt, curved = (
-            expansion.decrement(exact=True) < expansion.rounding,
-            float(expansion.curved[active].max()),
+        promise, curved, rounding = expansion.decrement(exact=True), expansion.curved, expansion.rounding
+        is_settled, is_fine = (
+            promise < rounding,
+            rounding < 0.5 * task.tol * np.maximum(primal, problem.floor),
         )
-        is_fine = task.relative(primal, primal - expansion.rounding) < 0.5 * task.tol
+        # A dual point costs a pass, and is of no use far from the optimum or while a block can do better.
+        is_wanted = (is_fine & (promise < 0.1 * primal)) | (curved > _CROWDED * data.n_rows)
         expansion = scores = None  # their row state would double the memory of the next pass
-        scores, primal = evaluate(data, problem, model)
-        if is_fine[active].any():  # or no dual point could be near enough to be worth a pass
+        (scores, primal), dual = evaluate(data, problem, model), best.dual
+        if is_wanted[active].any():
             expansion = Expansion(data, problem, smooth, model, scores, active)
-            dual = np.fmax(dual, _dual(data, problem, expansion))
-            expansion.active = active = task.relative(primal, dual) > task.tol
-        if (is_blunt & ~is_fine).any():
-            width, expansion = width * np.where(is_blunt & ~is_fine, _NARROWING, 1.0), None
-        yield Progress(model, primal, dual), curved
-        left = float((primal - dual).sum())
+            dual = _dual(data, problem, expansion)
+        best = best.improved(data, model, primal, dual)
+        # While w = 0 is unbeaten, only the dual is lacking, and narrowing would set it back.
+        is_settled &= (
+            (curved <= _CROWDED * data.n_rows)
+            | (best.objective < flat)
+            | (primal - dual - rounding < task.tol * primal)
+        )
+        yield best, model, np.where(is_settled, curved, np.inf)
+        if (is_blunt := active & is_settled & ~is_fine).any():
+            width, expansion = width * np.where(is_blunt, _NARROWING, 1.0), None
+        left = float((primal - best.dual)[active].sum())
         record, waited = (left, 0) if left < (1 - 0.1 * task.tol) * record else (record, waited + 1)
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from seraplot.data.dataset import Dataset
 from seraplot.objectives.losses import Piecewise
 from seraplot.objectives.penalty import Penalty
-from seraplot.solvers.problem import Model, Problem, baseline, choose
+from seraplot.solvers.problem import Model, Problem, baseline
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.all_rows import all_rows_iterations
 from seraplot.solvers.svm.near_margin import gatherable_share, near_margin_iterations
@@ -39,6 +39,8 @@ _SAMPLE_SHARE, _SAMPLE_TOL = 1 / 7, 3e-3
 _DOUBT, _LEAST_BLOCK = 2.3, {False: 1000, True: 20_000}
 # One block takes all rows if this share is in doubt, or if sweeps would solve no more entries than this.
 _WHOLE_SHARE, _SWEPT_ENTRIES = 1 / 3, 2**21
+# A model whose objective is this near the constant model's has nearly all of one class on its margin.
+_FLAT = 0.98
 # The squared losses take primal Newton steps first with this many rows for each column, and this many steps.
 _PRIMAL_ROWS, _PRIMAL_STEPS = 20, 15
 
@@ -87,27 +89,20 @@ def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progre
     if is_in_one_place(data) and _suits_one_block(data, task):
         yield from all_rows_iterations(data, task, warm)
         return
-    best, done = None, 0
-    steps = (
-        _tall_iterations(data, task, warm) if task.loss.is_sharp else _squared_iterations(data, task, warm)
-    )
-    for done, progress in enumerate(steps, 1):
-        yield (best := _better(data, best, progress))
-        if done == task.max_iter or not task.relative(best.objective, best.dual).max() > task.tol:
+    best, done = task.flat(data), 0
+    for done, best in enumerate(
+        (_tall_iterations if task.loss.is_sharp else _squared_iterations)(data, task, warm), 1
+    ):
+        yield best
+        if done == task.max_iter or not task.unsolved(best).any():
             return
-    assert best is not None
     if is_in_one_place(data):  # the last resort, which costs more memory
-        for progress in all_rows_iterations(
+        for last in all_rows_iterations(
             data, replace(task, max_iter=task.max_iter - done), Warm(best.model, None, 1.0)
         ):
-            yield _better(data, best, progress)
-
-
-def _better(data: Dataset, best: Progress | None, new: Progress) -> Progress:
-    if best is None:
-        return new
-    model = choose(data, new.objective < best.objective, new.model, best.model)
-    return Progress(model, np.fmin(new.objective, best.objective), np.fmax(new.dual, best.dual))
+            yield best.improved(data, last.model, last.objective, last.dual)
+    elif not done:
+        yield best
 
 
 def _rows_in_doubt(data: Dataset, sampled: float) -> int:
@@ -124,34 +119,39 @@ def _suits_one_block(data: Dataset, task: Task) -> bool:
 
 
 def _squared_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
-    steps = smoothed_iterations(data, task, warm.model if warm else task.constant.model(data))
-    return (
-        progress for progress, _ in itertools.islice(steps, _PRIMAL_STEPS if is_in_one_place(data) else None)
-    )
+    flat = task.flat(data)
+    steps = smoothed_iterations(data, task, flat, warm.model if warm else flat.model)
+    return (best for best, _, _ in itertools.islice(steps, _PRIMAL_STEPS if is_in_one_place(data) else None))
 
 
 def _tall_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
     """Blocks near the margin, with smoothed steps wherever the rows in doubt are too many for a block."""
-    most = gatherable_share(data)
+    most, best = gatherable_share(data), task.flat(data)
     sampled, room = min(_SAMPLE_SHARE, most), most * data.n_rows
-    model, size = warm.model if warm else _first_guess(data, task, sampled), _rows_in_doubt(data, sampled)
-    if size <= room or most == 1:
-        for progress in near_margin_iterations(data, task, model, size):
-            model = progress.model
-            yield progress
-    for progress, curved in smoothed_iterations(data, task, model, min(1.0, 2 * size / data.n_rows)):
-        yield progress
-        if curved <= 2 * room:  # a step leaves the scores far closer than the width that it used
-            yield from near_margin_iterations(
-                data, task, progress.model, int(max(curved / 2, 10 * data.n_columns))
-            )
-            room = min(room, curved) / 8
+    model, is_flat = (warm.model, False) if warm else _first_guess(data, task, sampled)
+    size = _rows_in_doubt(data, sampled)
+    doubt = 1.0 if is_flat else min(1.0, 2 * size / data.n_rows)
+    if (size <= room or most == 1) and not is_flat:
+        for best in near_margin_iterations(data, task, best, model, size):  # noqa: B020
+            yield best
+        model, doubt = best.model, min(1.0, 4 * doubt)
+    room = min(room, max(size, _WHOLE_SHARE * data.n_rows))
+    steps = smoothed_iterations(data, task, best, model, doubt)
+    for smoothed, model, in_doubt in steps:
+        yield (best := best.improved(data, smoothed.model, smoothed.objective, smoothed.dual))
+        # A step leaves the scores far closer than the width that it used.
+        if (rows := in_doubt[task.unsolved(best)].max() / 2) <= room:
+            for best in near_margin_iterations(data, task, best, model, int(max(rows, 10 * data.n_columns))):  # noqa: B020
+                yield best
+            room = rows / 8
 
 
-def _first_guess(data: Dataset, task: Task, share: float) -> Model:
-    """The solution for a sample of the rows, or the constant model if the draw was empty."""
-    model = task.constant.model(data)
-    if (few := sample(data, task.constant, task.loss.classifies, int(share * data.n_rows))) is not None:
-        for progress in _iterations(few, replace(task, tol=_SAMPLE_TOL, max_iter=20), None):
-            model = progress.model
-    return model
+def _first_guess(data: Dataset, task: Task, share: float) -> tuple[Model, bool]:
+    """The solution for a sample of the rows, and whether it barely beats w = 0 for some output."""
+    few = sample(data, task.constant, task.loss.classifies, int(share * data.n_rows))
+    if few is None:
+        return task.constant.model(data), True
+    constant = baseline(few, task.loss, task.problem.fit_intercept)
+    own = replace(task, constant=constant, tol=_SAMPLE_TOL, max_iter=20)
+    *_, last = _iterations(few, own, None)
+    return last.model, task.loss.classifies and bool((last.objective > _FLAT * own.flat(few).objective).any())

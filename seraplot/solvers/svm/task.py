@@ -1,14 +1,15 @@
 """What an SVM solver is asked, and what it reports after each iteration."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import Dataset
 from seraplot.objectives.losses import Piecewise
-from seraplot.solvers.problem import Baseline, Model, Problem
+from seraplot.solvers.problem import Baseline, Model, Problem, choose
 from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.block import Block
 
@@ -24,6 +25,19 @@ class Task:
 
     def relative(self, primal: np.ndarray, dual: np.ndarray) -> np.ndarray:
         return (primal - dual) / np.maximum(primal, self.problem.floor)
+
+    def flat(self, data: Dataset) -> "Progress":
+        """The constant model, beside the dual point β = 0."""
+        constant, zeros = self.constant, np.zeros(data.n_outputs)
+        if self.loss.classifies and self.loss.is_sharp and self.problem.fit_intercept:
+            # The hinge is least with the larger class on its margin, which is often the very optimum.
+            constant = replace(
+                constant, intercept=np.sign(constant.mean), loss=constant.weight * (1 - abs(constant.mean))
+            )
+        return Progress(constant.model(data), self.problem.cost * constant.loss, zeros)
+
+    def unsolved(self, progress: "Progress") -> np.ndarray:
+        return self.relative(progress.objective, progress.dual) > self.tol
 
     def residual_size(self, output: int) -> float:
         """How far a typical score is from its target under the constant model."""
@@ -73,6 +87,11 @@ class Progress:
     objective: np.ndarray  # (K,)
     dual: np.ndarray  # (K,), a lower bound on the optimum
     beta: Array = None  # (K, n), where it is in one place; it speeds up a warm start
+
+    def improved(self, data: Dataset, model: Model, objective: np.ndarray, dual: np.ndarray) -> "Progress":
+        """The better of each output's two models, and the higher of its two bounds."""
+        best = choose(data, objective < self.objective, model, self.model)
+        return Progress(best, np.fmin(objective, self.objective), np.fmax(dual, self.dual))
 
 
 @dataclass(frozen=True)

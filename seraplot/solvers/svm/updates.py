@@ -31,6 +31,7 @@ _STACKED_ENTRIES = 2**17
 class Start:
     point: Point
     width: float  # how far the residuals may be from their final values
+    hopeless: float = -math.inf  # a primal objective at which to give up
 
 
 def methods_for(n_rows: int, n_columns: int, is_sparse: bool, backend: Backend) -> list[str]:
@@ -59,7 +60,7 @@ class BlockSolver:
         """Step until each gap is under `goal`, or `limit` times. A gap under `tol` is a proven one."""
         for points in itertools.islice(self._steps, limit):
             for k, (block, point) in enumerate(zip(self.blocks, points, strict=True)):
-                if self.gaps[k] <= tol:
+                if self.gaps[k] <= tol or self._is_hopeless(k):
                     continue
                 if point.primal < self._lowest[k].primal:
                     self._lowest[k] = point
@@ -71,7 +72,7 @@ class BlockSolver:
                         block.relative_gap(point),
                         is_close,
                     )
-            if max(self.gaps) <= max(goal, tol):
+            if all(gap <= max(goal, tol) or self._is_hopeless(k) for k, gap in enumerate(self.gaps)):
                 return
 
     def finish(self) -> list[Point]:
@@ -86,6 +87,9 @@ class BlockSolver:
                 )
                 self.gaps[k] = block.relative_gap(self.points[k])
         return self.points
+
+    def _is_hopeless(self, k: int) -> bool:
+        return self._lowest[k].primal < self._starts[k].hopeless
 
     def _all_steps(self) -> Generator[list[Point], None, None]:
         methods = _methods(self.blocks[0])
