@@ -47,9 +47,13 @@ class Partition:
         weights = None if self.weights is None else xp.take(self.weights, rows)
         return Partition(Source(X, self.backend, X.dtype), xp.take(self.y, rows), weights, self.n_outputs)
 
-    def stretches(self) -> list[slice]:
+    def stretches(self, n_outputs: int | None = None) -> list[slice]:
         """The rows in pieces whose temporaries stay in a CPU's cache, for work that does not read X."""
-        count = 1 if self.backend.accelerated else -(-self.n_rows * self.n_outputs // _STRETCH_VALUES)
+        count = (
+            1
+            if self.backend.accelerated
+            else -(-self.n_rows * (n_outputs or self.n_outputs) // _STRETCH_VALUES)
+        )
         return [slice(start, stop) for start, stop in spans(self.n_rows, count)]
 
     def targets(self, rows: slice | Array = slice(None), output: int | None = None) -> Array:

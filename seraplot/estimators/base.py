@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_random_state, validate_data
 from seraplot.backend import cuda, devices
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
+from seraplot.backend.matrix import Matrix
 from seraplot.data.census import Origin, check_values
 from seraplot.data.source import Source
 from seraplot.estimators import parameters
@@ -250,13 +251,21 @@ class LinearModel(BaseEstimator):
         is_narrow = is_single and abs(self._intercept).max() < _SINGLE_INTERCEPT
         source = Source(features.matrix, backend, xp.float32 if is_narrow else xp.float64)
         with backend.active():
-            scores = source.scores(backend.asarray(self._coef))
-            scores += backend.asarray(self._intercept)[:, None]
-            scores = xp.astype(scores, xp.float32) if is_single else scores
-            if not bool(xp.all(xp.isfinite(scores))):  # NaN or infinity in X always shows here
+            w, b = backend.asarray(self._coef), backend.asarray(self._intercept)[:, None]
+
+            def predict(chunk: Matrix, _: slice) -> Array | None:
+                scores = chunk.scores(w)
+                scores += b
+                scores = xp.astype(scores, xp.float32) if is_single else scores
+                # NaN or infinity in X always shows in the scores.
+                return finish(backend, scores) if bool(xp.all(xp.isfinite(scores))) else None
+
+            pieces = source.over_chunks(predict)
+            if any(piece is None for piece in pieces):
                 check_values(source)
                 raise ValueError("X holds values so large that their scores overflow. Rescale it.")
-            return finish(backend, scores), backend, features.give_back
+            concat = np.concatenate if isinstance(pieces[0], np.ndarray) else xp.concat
+            return pieces[0] if len(pieces) == 1 else concat(pieces), backend, features.give_back
 
     def _score_parts(self, X: Any, y: Any, sample_weight: Any, part: Callable[..., Any]) -> list[Any]:
         """`part(X, y, weights, first_row)` of each chunk, computed where the chunk lies."""

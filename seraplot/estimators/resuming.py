@@ -19,8 +19,8 @@ from seraplot.solvers.problem import Model
 from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.stream import Stream
 
-_VECTORS = ("objective", "gain", "width", "progress", "promise", "estimate", "damping")
-_FLAGS = ("is_full_batch", "idle", "is_widened")
+_VECTORS = ("objective", "reached", "gain", "width", "progress", "promise", "estimate", "damping")
+_FLAGS = ("is_full_batch", "idle", "has_used_dual", "is_widened")
 
 
 def fingerprint(data: Dataset) -> dict[str, Any]:

@@ -100,6 +100,11 @@ def read_weights(values: Any, n_rows: int, first_row: int = 0) -> Vector | None:
 
 
 def read_labels(values: Any, n_rows: int, first_row: int = 0) -> Labels:
+    if getattr(values, "shape", None) == (n_rows,) and hasattr(values, "iloc") and values.dtype.kind == "O":
+        codes, distinct = values.factorize()  # pandas does this without making an object for each row
+        if isinstance(codes, np.ndarray) and n_rows and codes.min() >= 0:
+            labels = read_labels(np.asarray(distinct), len(distinct))
+            return Labels(labels.classes, Vector(labels.codes.values.take(codes), CPU))
     vector = read_vector(values, "y", n_rows)
     array, backend, xp = vector.values, vector.backend, vector.backend.xp
     with backend.active():

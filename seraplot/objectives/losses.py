@@ -44,6 +44,10 @@ class Loss(ABC):
         """The loss with each kink rounded over `width` (K, 1)."""
         return self
 
+    def of_output(self, output: int) -> "Loss":
+        """The loss of one output, where smoothing has made them differ."""
+        return self
+
 
 @dataclass(frozen=True)
 class Logistic(Loss):
@@ -134,6 +138,11 @@ class Piecewise(Loss):
         inner = xp.maximum(self.edge - 0.5 * width, 0.0)
         softness = xp.maximum((self.edge - inner + 0.5 * width) / self.cap, self.softness)
         return replace(self, edge=inner, softness=softness)
+
+    def of_output(self, output: int) -> Loss:
+        if isinstance(self.softness, float):
+            return self
+        return replace(self, edge=self.edge[output, :], softness=self.softness[output, :])
 
     def conjugate(self, backend: Backend, pull: Array, t: Array) -> Array:
         """A row's term of the dual objective: the least that `L + pull · f` can be."""

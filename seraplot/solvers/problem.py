@@ -46,6 +46,12 @@ class Baseline:
     intercept: np.ndarray
     loss: np.ndarray  # Σ sᵢ L at that intercept
 
+    def best(self, loss: Loss, fit_intercept: bool) -> "Baseline":
+        """The hinge is least with the larger class on its margin, which is often the very optimum."""
+        if not (loss.classifies and loss.has_kinks and fit_intercept):
+            return self
+        return Baseline(self.weight, self.mean, np.sign(self.mean), self.weight * (1 - abs(self.mean)))
+
     def model(self, data: Dataset) -> Model:
         backend, shape = data.backend, (data.n_outputs, data.n_columns)
         # A sparse product wants the outputs of one column side by side in memory.

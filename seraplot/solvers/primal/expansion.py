@@ -24,7 +24,11 @@ _CG_REDUCTION = 0.01
 _CG_LIMIT, _LASSO_CG_LIMIT = 200, 30
 _LASSO_ROUNDS = {True: 50, False: 3}  # keyed by whether the Hessian is at hand, or costs a pass
 _LINE_TRIALS = 80
+# With this share of the rows on the margin, the optimum is at or near w = 0.
+_CROWDED = 0.6
 _COPIED_SHARE = 0.3
+# From this many rows, a line search leaves out the outputs that are done, at the price of more calls.
+_SPLIT_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,9 @@ class Expansion:
         _, pull_size, rounding, mass, mass_of_squares, self.curved = data.backend.to_host(small)
         # The duality gap that smoothing leaves even where the smoothed gradient vanishes.
         self.rounding, self.pull_size = problem.cost * rounding, problem.cost * pull_size
+        self.is_crowded = (self.curved > _CROWDED * data.n_rows) & (
+            problem.loss.classifies and problem.loss.has_kinks
+        )
         # With many curved rows for each column, the objective is close to its quadratic model.
         self.rows_per_column = mass * mass / ((data.n_columns + 1) * mass_of_squares + TINY)
 
@@ -108,6 +115,19 @@ class Expansion:
         slope = self._newton[1] if exact else self._estimated[1]
         return -0.5 * self.data.backend.to_host(slope)
 
+    def narrowed(self, model: Model, ratio: np.ndarray) -> Model:
+        """Where to go on from `model` once the width is `ratio` (K,) times what it was.
+
+        With one class crowded on its margin, w and that class's excess shrink in step with the width.
+        """
+        backend, xp = self.data.backend, self.data.backend.xp
+        ratio = np.where(self.is_crowded & self.active, ratio, 1.0)
+        if not self.problem.fit_intercept or (ratio == 1).all():
+            return model
+        kept = backend.asarray(ratio)
+        margin = xp.copysign(0.0 * kept + 1.0, model.b + backend.dots(model.w, self.metric.mean))
+        return Model(kept[:, None] * model.w, margin + kept * (model.b - margin))
+
     def newton_step(self) -> tuple[Model, np.ndarray]:
         """The model after a Newton step over all rows, and the length that the line search gave it."""
         data, backend, xp = self.data, self.data.backend, self.data.backend.xp
@@ -116,8 +136,10 @@ class Expansion:
         line, _ = data.update(_along, direction, state=self.rows)
         along, length = backend.dots(model.w, direction.w), backend.dots(direction.w, direction.w)
 
+        pending, is_pending = np.flatnonzero(self.active).tolist(), backend.asarray(self.active.astype(float))
+
         def derivatives(step: Array) -> tuple[Array, Array]:
-            pull, curvature = data.sum(_line_sums, self.smooth, step, state=line)
+            pull, curvature = data.sum(_line_sums, self.smooth, step, pending, state=line)
             slope = l2 * (along + step * length) - problem.cost * pull
             if l1:  # at a step of 1 coefficients reach zero, and the slope jumps
                 left, right = (
@@ -130,10 +152,14 @@ class Expansion:
                     for near in ((1 - 1e-9) * step, (1 + 1e-9) * step)
                 )
                 slope = backend.clip(0.0 * slope, left, right)
-            return slope, l2 * length + problem.cost * curvature
+            return slope * is_pending, l2 * length + problem.cost * curvature
 
-        first_slope = first_slope * backend.asarray(self.active.astype(float))
-        step = line_search(backend, derivatives, first_slope, _LINE_TRIALS, _all(xp))
+        def is_done(found: Array) -> bool:
+            nonlocal pending, is_pending
+            pending, is_pending = np.flatnonzero(~backend.to_host(found)).tolist(), backend.floats(~found)
+            return not pending
+
+        step = line_search(backend, derivatives, first_slope * is_pending, _LINE_TRIALS, is_done)
         return Model(model.w + step[:, None] * direction.w, model.b + step * direction.b), backend.to_host(
             step
         )
@@ -254,14 +280,23 @@ def _along(partition: Partition, terms: RowTerms, direction: Model) -> tuple[tup
 
 
 def _line_sums(
-    partition: Partition, line: tuple[Array, Array], smooth: Loss, step: Array
+    partition: Partition, line: tuple[Array, Array], smooth: Loss, step: Array, outputs: list[int]
 ) -> tuple[Array, Array]:
-    backend = partition.backend
+    """The pull and the curvature along the line at `step` (K,). They may be left at 0 but for `outputs`."""
+    backend, xp = partition.backend, partition.backend.xp
 
-    def sums(rows: slice) -> tuple[Array, Array]:
-        change, t = line[1][:, rows], partition.targets(rows)
-        f, weighted = line[0][:, rows] + step[:, None] * change, partition.weighted(change, rows)
-        pull, curvature = smooth.pull(backend, f, t), smooth.curvature(backend, f, t)
-        return backend.dots(pull, weighted), backend.dots(curvature * change, weighted)
+    def sums(output: int | None, rows: slice) -> tuple[Array, Array]:
+        own, loss = (
+            (slice(None), smooth) if output is None else (slice(output, output + 1), smooth.of_output(output))
+        )
+        change, t = line[1][own, rows], partition.targets(rows, output)
+        f, weighted = line[0][own, rows] + step[own, None] * change, partition.weighted(change, rows)
+        return backend.dots(loss.pull(backend, f, t), weighted), backend.dots(
+            loss.curvature(backend, f, t) * change, weighted
+        )
 
-    return summed(backend.map(sums, partition.stretches()))
+    if backend.accelerated or 2 * len(outputs) > partition.n_outputs or partition.n_rows < _SPLIT_ROWS:
+        return summed(backend.map(lambda rows: sums(None, rows), partition.stretches()))
+    found = backend.map(lambda k: summed([sums(k, rows) for rows in partition.stretches(1)]), outputs)
+    pull, curvature = (backend.put(0.0 * step, outputs, xp.concat(part)) for part in zip(*found, strict=True))
+    return pull, curvature

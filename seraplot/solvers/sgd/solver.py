@@ -33,6 +33,7 @@ from seraplot.solvers.svm.task import Warm
 FLOOR = {True: 1e-4, False: 1e-6}
 _STEPS_PER_EPOCH = 14
 _DUAL_EPOCH, _DUAL_ITERATIONS, _USUAL_TOL = 9, 100, 1e-3
+HARD, LB = 1.5, 256
 _LONGEST_STEP = 0.8
 # The first epoch rounds kinks over this share of the widest stretch, and the second over this share of that.
 _FIRST_WIDTH, _SECOND_WIDTH, _WARM_WIDTH = 0.7, 0.4, 0.2
@@ -42,7 +43,7 @@ def default_batch_size(data: Dataset) -> int:
     """Few, large steps: a step's fixed cost is a dozen array calls and as many passes over w."""
     n_rows = max(data.sizes)
     per_row = max(1.0, data.stored / data.n_rows)
-    size = max(n_rows // _STEPS_PER_EPOCH, 128, int(8 * data.n_columns / per_row))
+    size = max(n_rows // _STEPS_PER_EPOCH, min(LB, max(32, n_rows // 4)), int(8 * data.n_columns / per_row))
     # A batch stays in a CPU's cache between its products, and two fit beside the rest on a device.
     entries = (
         data.backend.free_bytes() / 128
@@ -79,7 +80,13 @@ def start(
         first = replace(first, b=0.0 * first.b)
         objective = evaluate(data, problem, first)[1]
     width, unknown = share * widest(problem, objective), np.inf * ones
-    return State(first, first, objective, 0, ones, width, unknown, unknown, unknown, 0.0 * ones)
+    flat = constant.best(problem.loss, problem.fit_intercept and options.precondition)
+    is_flat = (problem.cost * flat.loss < objective) & options.precondition
+    best, lowest = (
+        choose(data, is_flat, flat.model(data), first),
+        np.where(is_flat, problem.cost * flat.loss, objective),
+    )
+    return State(first, best, lowest, objective, 0, ones, width, unknown, unknown, unknown, 0.0 * ones)
 
 
 def epochs(
@@ -100,20 +107,21 @@ def epochs(
         if may_stop or (options.precondition and not (is_cold and len(data.sizes) == 1)):
             scores = evaluate(data, problem, state.model)[0] if scores is None else scores
             expansion = Expansion(data, problem, smooth, state.model, scores, active)
-            state = assessed(state, expansion, options, tol)
+            width, state = state.width, assessed(state, expansion, options, tol)
             if state.has_converged(tol):
                 yield state
             if state.has_converged(tol) or state.epoch >= max_iter:
                 return
             expansion.active = active = state.unsettled(tol)
         gap = None
-        if _is_left_to_dual(data, problem, state, tol):
+        if expansion is not None and _is_left_to_dual(state, expansion, tol):
             trial, gap = _dual_solution(data, problem, options, state, tol)
         elif expansion is not None and state.is_full_batch:
             # Without an L2 penalty, too few curved rows leave directions that nothing holds.
             if state.damping[active].any() and (problem.penalty.l1 or not problem.penalty.l2):
                 expansion = Expansion(data, problem, smooth, state.model, scores, active, state.damping)
             trial, step = expansion.newton_step()
+            trial = expansion.narrowed(trial, state.width / width)
             state = replace(
                 state, damping=redamped(state.damping, step), is_widened=state.is_widened or state.idle > 1
             )
@@ -126,18 +134,19 @@ def epochs(
         scores, objective = evaluate(data, problem, trial)
         state = judged(data, problem, state, trial, objective, active, tol)
         if gap is not None:
-            state = replace(state, estimate=np.where(active, np.fmin(gap, state.estimate), state.estimate))
+            state = replace(state, estimate=np.fmin(gap, state.estimate), has_used_dual=True)
         scores, is_cold = scores if state.model is trial else None, False
         yield state
 
 
-def _is_left_to_dual(data: Dataset, problem: Problem, state: State, tol: float | None) -> bool:
+def _is_left_to_dual(state: State, expansion: Expansion, tol: float | None) -> bool:
     """Newton steps find the rows on a hard margin a few at a time. The dual solver is made for that."""
-    loss, penalty = problem.loss, problem.penalty
-    if not (state.is_full_batch and state.epoch == _DUAL_EPOCH and isinstance(loss, Piecewise)):
+    data, loss, penalty = expansion.data, expansion.problem.loss, expansion.problem.penalty
+    if state.has_used_dual or not (state.is_full_batch and isinstance(loss, Piecewise) and penalty.l2 and not penalty.l1):
         return False
-    is_far = bool((state.estimate > 5 * (tol or _USUAL_TOL)).any())
-    return is_far and penalty.l2 > 0 and not penalty.l1 and (loss.is_sharp or svm.is_in_one_place(data))
+    is_far = expansion.active & (state.estimate > 5 * (tol or _USUAL_TOL))
+    is_hard = expansion.is_exact & (expansion.rows_per_column < HARD) & (state.estimate > 0.1) & loss.is_sharp
+    return bool((is_far & (is_hard | (state.epoch >= _DUAL_EPOCH))).any()) and (loss.is_sharp or svm.is_in_one_place(data))
 
 
 def _dual_solution(

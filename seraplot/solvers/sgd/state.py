@@ -28,15 +28,17 @@ class State:
     model: Model  # where the next epoch starts
     best: Model
     objective: np.ndarray  # of `best`
+    reached: np.ndarray  # the objective of `model`
     epoch: int
     gain: np.ndarray  # on the step length; cut when an epoch is undone
     width: np.ndarray  # over which kinks are rounded
-    progress: np.ndarray  # how much the last epoch changed the objective, relative to it
+    progress: np.ndarray  # how much the last epoch lowered `objective`, relative to it
     promise: np.ndarray  # what a Newton step promised before the last epoch
     estimate: np.ndarray  # of the distance to the optimum, relative to the objective
     damping: np.ndarray  # of Newton steps: the share of the peak curvature that every row is given
     is_full_batch: bool = False
     idle: int = 0  # Newton steps in a row that gained nothing
+    has_used_dual: bool = False
     is_widened: bool = False  # whether float32 has proved too coarse
 
     def unsettled(self, tol: float | None) -> np.ndarray:

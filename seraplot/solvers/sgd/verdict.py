@@ -21,6 +21,7 @@ _PLAUSIBLE = 0.25
 # and for at most this many.
 _MINIBATCH_EPOCHS = 8
 # An estimate under this share of the objective could end the run, so it is checked against outliers.
+FEWR = 4000
 _DOUBTED = 0.02
 # Kinks narrow by this factor at a time. Once their rounding costs under _FINE, they narrow reluctantly.
 _NARROWING, _FINE = 0.3, 2e-3
@@ -43,7 +44,14 @@ def assessed(state: State, expansion: Expansion, options: Options, tol: float | 
     scale = np.maximum(state.objective, problem.floor)
 
     def at_distance(fall: np.ndarray) -> State:
-        estimate = np.fmin(rounding + fall, state.objective) / scale  # no objective is negative
+        distance = rounding + fall - (state.reached - state.objective)
+        # No objective is negative. Nor is a distance, so an estimate that says so is not believed.
+        estimate = (
+            np.where(
+                distance >= 0, np.fmin(distance, state.objective), np.fmin(rounding + fall, state.objective)
+            )
+            / scale
+        )
         return replace(
             state,
             estimate=np.where(active & (state.epoch > 0), np.fmin(estimate, state.estimate), state.estimate),
@@ -54,7 +62,7 @@ def assessed(state: State, expansion: Expansion, options: Options, tol: float | 
         return proven
     promise, is_full = expansion.decrement(exact=False), expansion.metric.curvature.is_full
     is_slow = ((promise > _WORTHWHILE * state.promise) & (promise > rounding)) | (state.gain < 1)
-    is_slow |= state.epoch >= _MINIBATCH_EPOCHS
+    is_slow |= state.epoch >= (_MINIBATCH_EPOCHS if expansion.data.n_rows > FEWR else 1)
     if is_full and state.epoch:
         is_slow |= (expansion.rows_per_column < _ENOUGH_ROWS) | (promise > _PLAUSIBLE * scale)
     is_full_batch = state.is_full_batch or bool(is_slow[active].any())
@@ -93,24 +101,25 @@ def judged(
     """The state after an epoch that ended at `trial`, which has this objective."""
     better = objective <= state.objective
     best, lowest = choose(data, better, trial, state.best), np.where(better, objective, state.objective)
-    change = abs(state.objective - objective) / np.maximum(lowest, problem.floor)
-    progress = np.where(active, np.fmin(change, np.inf), state.progress)
+    scale = np.maximum(lowest, problem.floor)
+    gained, change = (state.objective - lowest) / scale, abs(objective - state.reached) / scale
     # A Newton step lowers the smoothed objective, so it stands even where the true one has risen.
-    kept = better | ~active | (state.is_full_batch & np.isfinite(objective))
-    cut = np.where(progress < 1, 0.5, np.where(progress < 1e3, 0.1, 1e-3))
-    gained = np.where(better, progress, 0.0)
-    is_idle = (
-        state.is_full_batch and tol is not None and bool((gained < min(_IDLE, 1e-3 * tol))[active].all())
+    kept = (objective <= state.reached) | ~active | (state.is_full_batch & np.isfinite(objective))
+    cut = np.where(change < 1, 0.5, np.where(change < 1e3, 0.1, 1e-3))
+    moved = np.where(
+        state.reached > 1.01 * state.objective, np.maximum(state.reached - objective, 0) / scale, gained
     )
+    is_idle = state.is_full_batch and tol is not None and bool((moved < min(_IDLE, 1e-3 * tol))[active].all())
     return replace(
         state,
-        model=choose(data, kept, trial, best),
+        model=choose(data, kept, trial, state.model),
+        reached=np.where(kept, objective, state.reached),
         best=best,
         objective=lowest,
         epoch=state.epoch + 1,
         gain=np.where(kept, np.minimum(1.0, 1.2 * state.gain), np.maximum(cut * state.gain, TINY)),
         width=np.minimum(state.width, widest(problem, lowest)),
-        progress=progress,
+        progress=np.where(active, gained, state.progress),
         # An estimate stands until an epoch gains more than it allowed.
         estimate=np.where(active & (gained > state.estimate), np.inf, state.estimate),
         idle=state.idle + 1 if is_idle else 0,

@@ -4,17 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from seraplot.backend.base import Array
+from seraplot.solvers.searches import TINY
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 from seraplot.solvers.problem import Model
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.task import Progress, Task, Warm
-from seraplot.solvers.svm.updates import BlockSolver, Start, block_solvers
+from seraplot.solvers.svm.updates import BlockSolver, Start, advance_all, block_solvers
 
 # An iteration cuts the gap to this share, or takes this many steps.
 _ITERATION_CUT, _ITERATION_STEPS = 0.03, 50
 # A block this small is solved in float64 whatever its type.
 _WIDENED_ENTRIES = 2**20
+# After a warm start, residuals are taken to be this share of their usual size from their final values.
+_WARM_WIDTH = 0.2
 
 
 def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
@@ -25,15 +29,17 @@ def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterato
     for k, block in enumerate(blocks):
         beta = 0.0 * block.t
         if warm and warm.beta is not None and warm.beta.shape[1] == block.X.n_rows:
-            beta = backend.clip(warm.beta[k, :], block.lo, block.hi)
-        starts.append(Start(Point(model.w[k, :], model.b[k], beta), task.residual_size(k)))
+            beta = _rescaled(block, warm.beta[k, :], warm.growth)
+        starts.append(
+            Start(Point(model.w[k, :], model.b[k], beta), task.residual_size(k) * (_WARM_WIDTH if warm else 1.0))
+        )
     solvers = unsolved = block_solvers(blocks, starts, task.seed)
 
     def advance(solver: BlockSolver) -> None:
         solver.advance(_ITERATION_CUT * min(1.0, max(solver.gaps)), task.tol, _ITERATION_STEPS)
 
     for iteration in range(1, task.max_iter + 1):
-        backend.map(advance, unsolved)
+        advance_all(unsolved, advance)
         unsolved = [
             solver for solver in unsolved if not (solver.is_exhausted or max(solver.gaps) <= task.tol)
         ]
@@ -44,6 +50,15 @@ def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterato
         yield Progress(Model(w, b), primal, np.fmax(primal - gap, 0.0), beta)
         if is_last:
             return
+
+
+def _rescaled(block: Block, beta: Array, growth: float) -> Array:
+    """An earlier β for the new c. Under a soft margin it grows with c; under a hard one it stays."""
+    backend = block.backend
+    if growth > 1:
+        v = block.X.combine(beta)
+        growth = backend.clip(block.own_terms(beta, block.t) / (v @ v + TINY), 1.0, growth)
+    return backend.clip(growth * beta, block.lo, block.hi)
 
 
 def _blocks(partition: Partition, task: Task) -> list[Block]:

@@ -14,7 +14,7 @@ from seraplot.solvers.svm import row_passes
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.row_passes import Gathered
 from seraplot.solvers.svm.task import Progress, Task
-from seraplot.solvers.svm.updates import Start, block_solvers
+from seraplot.solvers.svm.updates import Start, advance_all, block_solvers
 
 # At least this many entries of X may be gathered in one place (keyed by Backend.accelerated), and of larger
 # data this share, up to the second limit unless it is all in memory anyway.
@@ -129,7 +129,7 @@ class _Blocks:
                 Start(Point(self.ws[k], self.bs[k], beta), band * self._width, -0.1 * self._primal[k])
             )
         solvers = block_solvers(blocks, starts, task.seed)
-        data.backend.map(lambda solver: solver.advance(0.0, 0.5 * task.tol), solvers)
+        advance_all(solvers, lambda solver: solver.advance(0.0, 0.5 * task.tol))
         points = [point for solver in solvers for point in solver.finish()]
         for k, block, point in zip(outputs, blocks, points, strict=True):
             if block.s == self._duals[k].s:  # or the block had no room to make β feasible

@@ -96,7 +96,7 @@ def gather(
         return xp.astype(rank * (1.0 + 1e-3 * partition.lottery[rows]), xp.float32)
 
     ranks = backend.map(
-        lambda k: joined(backend, [urgency(k, rows) for rows in partition.stretches()]), outputs
+        lambda k: joined(backend, [urgency(k, rows) for rows in partition.stretches(1)]), outputs
     )
     wrong = backend.read(*(xp.count_nonzero(rank < 0.0) for rank in ranks))
     near = np.take(shares, outputs) * n_rows

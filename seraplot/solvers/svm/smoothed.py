@@ -21,8 +21,6 @@ from seraplot.solvers.svm.task import Progress, Task
 
 _PATIENCE = 20
 _NARROWING = 0.25
-# With this share of the rows on the margin, the optimum is at or near w = 0.
-_CROWDED = 0.3
 
 
 def smoothed_iterations(
@@ -37,35 +35,33 @@ def smoothed_iterations(
     widest = np.ones(data.n_outputs)
     if not task.loss.classifies:
         widest *= np.maximum(primal, problem.floor) / (problem.cost * task.constant.weight) + task.loss.edge
-    flat = task.flat(data).objective
     width, record, waited, expansion = doubt * widest, np.inf, 0, None
     while (active := task.unsolved(best)).any() and waited < _PATIENCE:
         smooth = problem.loss.smoothed(backend, backend.asarray(width[:, None]))
         expansion = expansion or Expansion(data, problem, smooth, model, scores, active)
         expansion.active = active
         model = choose(data, active, expansion.newton_step()[0], model)
-        promise, curved, rounding = expansion.decrement(exact=True), expansion.curved, expansion.rounding
-        is_settled, is_fine = (
-            promise < rounding,
-            rounding < 0.5 * task.tol * np.maximum(primal, problem.floor),
+        promise, rounding = expansion.decrement(exact=True), expansion.rounding
+        # Whether the dual point that this width leads to would prove the best model known.
+        would_prove = (
+            task.relative(np.fmin(best.objective, primal - promise), primal - promise - rounding)
+            < 0.7 * task.tol
         )
-        # A dual point costs a pass, and is of no use far from the optimum or while a block can do better.
-        is_wanted = (is_fine & (promise < 0.1 * primal)) | (curved > _CROWDED * data.n_rows)
+        is_settled = promise < rounding
+        ratio, in_doubt = (
+            np.where(active & is_settled & ~would_prove, _NARROWING, 1.0),
+            np.where(is_settled, expansion.curved, np.inf),
+        )
+        model, width = expansion.narrowed(model, ratio), ratio * width
+        wants_dual = (active & would_prove & (promise < 0.1 * primal)).any()  # or it is not worth its pass
         expansion = scores = None  # their row state would double the memory of the next pass
         (scores, primal), dual = evaluate(data, problem, model), best.dual
-        if is_wanted[active].any():
+        if wants_dual:
+            smooth = problem.loss.smoothed(backend, backend.asarray(width[:, None]))
             expansion = Expansion(data, problem, smooth, model, scores, active)
             dual = _dual(data, problem, expansion)
         best = best.improved(data, model, primal, dual)
-        # While w = 0 is unbeaten, only the dual is lacking, and narrowing would set it back.
-        is_settled &= (
-            (curved <= _CROWDED * data.n_rows)
-            | (best.objective < flat)
-            | (primal - dual - rounding < task.tol * primal)
-        )
-        yield best, model, np.where(is_settled, curved, np.inf)
-        if (is_blunt := active & is_settled & ~is_fine).any():
-            width, expansion = width * np.where(is_blunt, _NARROWING, 1.0), None
+        yield best, model, in_doubt
         left = float((primal - best.dual)[active].sum())
         record, waited = (left, 0) if left < (1 - 0.1 * task.tol) * record else (record, waited + 1)
 

@@ -1,7 +1,7 @@
 """What an SVM solver is asked, and what it reports after each iteration."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,13 +28,8 @@ class Task:
 
     def flat(self, data: Dataset) -> "Progress":
         """The constant model, beside the dual point β = 0."""
-        constant, zeros = self.constant, np.zeros(data.n_outputs)
-        if self.loss.classifies and self.loss.is_sharp and self.problem.fit_intercept:
-            # The hinge is least with the larger class on its margin, which is often the very optimum.
-            constant = replace(
-                constant, intercept=np.sign(constant.mean), loss=constant.weight * (1 - abs(constant.mean))
-            )
-        return Progress(constant.model(data), self.problem.cost * constant.loss, zeros)
+        constant = self.constant.best(self.loss, self.problem.fit_intercept)
+        return Progress(constant.model(data), self.problem.cost * constant.loss, np.zeros(data.n_outputs))
 
     def unsolved(self, progress: "Progress") -> np.ndarray:
         return self.relative(progress.objective, progress.dual) > self.tol

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 
 from seraplot.backend.base import Backend
@@ -25,6 +25,7 @@ _PATIENCE = {"sweeps": 12, "newton": 40, "interior": 40, "careful": 40}
 _LAST_PATIENCE = 200
 # Below this many entries in all, a CPU solves blocks as one stack to save array calls.
 _STACKED_ENTRIES = 2**17
+_THREADED_ENTRIES = 2**18
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,16 @@ class BlockSolver:
         if not is_first and 16 * block.X.stored < block.backend.free_bytes():
             block = replace(block, X=block.X.astype(block.backend.xp.float64))
         return ([point] for point in newton_steps(block, start, width))
+
+
+def advance_all(solvers: list[BlockSolver], advance: Callable[[BlockSolver], None]) -> None:
+    """Advance each solver, on threads where its calls are long enough to release the interpreter."""
+    X = solvers[0].blocks[0].X
+    if X.stored >= _THREADED_ENTRIES:
+        X.backend.map(advance, solvers)
+        return
+    for solver in solvers:
+        advance(solver)
 
 
 def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[BlockSolver]:
