@@ -1,5 +1,6 @@
 """A stand-in for a GPU that runs on NumPy, with a GPU's batch and block sizes, and counts what it is asked."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -70,7 +71,9 @@ def _counted(value: Any) -> Any:
 
 
 def _size(value: Any) -> int:
-    return sum(map(_size, value)) if isinstance(value, tuple | list) else getattr(value, "nbytes", 0)
+    if isinstance(value, tuple | list):
+        return sum(map(_size, value))
+    return value.nbytes if isinstance(value, np.ndarray) else 0
 
 
 class Counted(np.ndarray):
@@ -120,12 +123,17 @@ class CountedSparse:
     """A SciPy matrix whose products and cuts are counted."""
 
     def __init__(self, matrix: Any) -> None:
-        self.matrix, self.shape, self.dtype, self.data = (
-            matrix,
-            matrix.shape,
-            matrix.dtype,
-            _counted(matrix.data),
-        )
+        self._pattern, self.shape, self.data = matrix, matrix.shape, _counted(matrix.data)
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
+    @property
+    def matrix(self) -> Any:
+        matrix = copy.copy(self._pattern)
+        matrix.data = _plain(self.data)
+        return matrix
 
     def __matmul__(self, operand: Any) -> Any:
         result = self.matrix @ _plain(operand)
@@ -192,12 +200,15 @@ class CountingBackend(Backend):
     def square_sums(self, matrix: Any, axis: int | None) -> Any:
         return self._kernel(CPU.square_sums, matrix, axis)
 
+    def dots(self, first: Any, second: Any) -> Any:
+        return (
+            self._kernel(super().dots, first, second)
+            if first.shape[-1] <= cuda.SHORT_SUM
+            else super().dots(first, second)
+        )
+
     def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arrays: self._kernel(lambda *plain: function(self, *plain), *arrays)
-
-    def csr_with_values(self, matrix: Any, values: Any) -> Any:
-        TALLY.read()
-        return CountedSparse(CPU.csr_with_values(matrix.matrix, _plain(values)))
 
 
 @contextmanager

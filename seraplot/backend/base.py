@@ -165,7 +165,3 @@ class Backend:
 
     def csr_transpose(self, matrix: Any) -> Any:
         return matrix.T
-
-    def csr_with_values(self, matrix: Any, values: Array) -> Any:
-        """The pattern of `matrix` with other values."""
-        return self.sparse.csr_matrix((values, matrix.indices, matrix.indptr), shape=matrix.shape)

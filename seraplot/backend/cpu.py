@@ -179,8 +179,5 @@ class NumpyBackend(Backend):
         parts = matrix.data, matrix.indices, matrix.indptr
         return _compressed(scipy.sparse.csc_array, matrix.shape[::-1], *parts)
 
-    def csr_with_values(self, matrix: Any, values: Array) -> Any:
-        return _compressed(scipy.sparse.csr_array, matrix.shape, values, matrix.indices, matrix.indptr)
-
 
 CPU = NumpyBackend()

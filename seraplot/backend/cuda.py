@@ -14,6 +14,7 @@ from seraplot.backend.matrix import spans
 
 # CuPy stages an upload in pinned memory as large as the array, so a large one goes in pieces.
 _UPLOAD_BYTES = 2**27
+SHORT_SUM = 4096
 _INSTALL = 'install the extra for your CUDA version, such as pip install ".[cuda12]" in a clone of seraplot'
 
 
@@ -78,6 +79,14 @@ class CupyBackend(Backend):
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return _square_sum_kernel()(matrix, axis=axis)
 
+    def dots(self, first: Array, second: Array) -> Array:
+        # A small sum is one kernel. A long one needs CuPy's own `sum`, which spreads it over the device.
+        return (
+            _dot_kernel()(first, second, axis=-1)
+            if first.shape[-1] <= SHORT_SUM
+            else super().dots(first, second)
+        )
+
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
         if _suits_batched(matrices):
             return super().solver(matrices)
@@ -125,11 +134,6 @@ class CupyBackend(Backend):
             # Once released, the chunk's memory is reused by uploads, which do not wait for this stream.
             cuda.get_current_stream().synchronize()
 
-    def csr_with_values(self, matrix: Any, values: Array) -> Any:
-        result = super().csr_with_values(matrix, values)
-        result.has_canonical_format = True  # as `matrix` has; finding out would wait for the device
-        return result
-
     @functools.cached_property
     def _upload_stream(self) -> Any:
         return self._cupy.cuda.Stream(non_blocking=True)
@@ -160,6 +164,13 @@ def _square_sum_kernel() -> Any:
 
     # Unlike `sum(x * x)`, this makes no temporary as large as x.
     return cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", "0", "seraplot_square_sum")
+
+
+@functools.cache
+def _dot_kernel() -> Any:
+    import cupy
+
+    return cupy.ReductionKernel("T x, T z", "T y", "x * z", "a + b", "y = a", "0", "seraplot_dots")
 
 
 @functools.cache

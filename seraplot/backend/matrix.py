@@ -4,6 +4,7 @@ Vectors are float64 and hold one row for each output: coefficients are (K, p), r
 They are cast to the type of X for a product, so X itself is never promoted.
 """
 
+import copy
 import functools
 import operator
 from abc import ABC, abstractmethod
@@ -226,7 +227,11 @@ class Csr(Matrix):
         return (self.array @ self._transposed).toarray() - lean[:, None] - lean
 
     def _with_values(self, values: Array) -> "Csr":
-        return Csr(self.backend.csr_with_values(self.array, values), self.backend)
+        matrix = copy.copy(
+            self.array
+        )  # shares the pattern; a constructor would check it, and make a GPU wait
+        matrix.data = values
+        return Csr(matrix, self.backend)
 
     @functools.cached_property
     def _transposed(self) -> Any:

@@ -113,15 +113,13 @@ class Piecewise(Loss):
         return backend.fused(_margin_excess if self.classifies else _tube_excess)(f, t, self.edge)
 
     def value(self, backend: Backend, f: Array, t: Array) -> Array:
-        excess = self.excess(backend, f, t)
         if self.is_sharp:
-            return backend.xp.maximum(excess, 0.0)
-        return backend.fused(_soft_value)(excess, self.softness, self.cap)
+            return backend.fused(_margin_value if self.classifies else _tube_value)(f, t, self.edge)
+        return backend.fused(_soft_value)(self.excess(backend, f, t), self.softness, self.cap)
 
     def pull(self, backend: Backend, f: Array, t: Array) -> Array:
         if self.is_sharp:
-            direction = t if self.classifies else t - f
-            return backend.xp.copysign(backend.floats(self.excess(backend, f, t) > 0.0), direction)
+            return backend.fused(_margin_step if self.classifies else _tube_step)(f, t, self.edge)
         pull = _margin_pull if self.classifies else _tube_pull
         return backend.fused(pull)(f, t, self.edge, self.softness, self.cap)
 
@@ -152,6 +150,8 @@ class Piecewise(Loss):
 
     def row_gap(self, backend: Backend, f: Array, t: Array, pull: Array) -> Array:
         """A row's share of the duality gap, which is zero where `pull` is the pull of its score."""
+        if self.classifies and self.is_sharp:
+            return backend.fused(_margin_gap)(f, t, pull, self.edge)
         return self.value(backend, f, t) + pull * f - self.conjugate(backend, pull, t)
 
 
@@ -186,6 +186,28 @@ def _margin_excess(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
 
 def _tube_excess(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
     return backend.xp.abs(t - f) - edge
+
+
+def _margin_value(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
+    return backend.xp.maximum(_margin_excess(backend, f, t, edge), 0.0)
+
+
+def _tube_value(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
+    return backend.xp.maximum(_tube_excess(backend, f, t, edge), 0.0)
+
+
+def _margin_step(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
+    return t * backend.floats(t * f < edge)
+
+
+def _tube_step(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
+    residual = t - f
+    return backend.xp.copysign(backend.floats(backend.xp.abs(residual) > edge), residual)
+
+
+def _margin_gap(backend: Backend, f: Array, t: Array, pull: Array, edge: Any) -> Array:
+    excess = _margin_excess(backend, f, t, edge)
+    return backend.xp.maximum(excess, 0.0) - t * pull * excess
 
 
 def _soft_value(backend: Backend, excess: Array, softness: Any, cap: float) -> Array:

@@ -31,9 +31,10 @@ from seraplot.solvers.svm.task import Warm
 
 # Objectives below this share of the constant model's count as that share. Keyed by single precision.
 FLOOR = {True: 1e-4, False: 1e-6}
-_STEPS_PER_EPOCH = 14
-_DUAL_EPOCH, _DUAL_ITERATIONS, _USUAL_TOL = 9, 100, 1e-3
-HARD, LB = 1.5, 256
+_STEPS_PER_EPOCH = {False: 14, True: 6}  # keyed by whether the device is an accelerator
+# The dual solver takes over after this many epochs, or with so few curved rows for each column.
+_DUAL_EPOCH, _HARD_MARGIN_ROWS = 9, 2.5
+_DUAL_ITERATIONS, _USUAL_TOL = 100, 1e-3
 _LONGEST_STEP = 0.8
 # The first epoch rounds kinks over this share of the widest stretch, and the second over this share of that.
 _FIRST_WIDTH, _SECOND_WIDTH, _WARM_WIDTH = 0.7, 0.4, 0.2
@@ -43,7 +44,11 @@ def default_batch_size(data: Dataset) -> int:
     """Few, large steps: a step's fixed cost is a dozen array calls and as many passes over w."""
     n_rows = max(data.sizes)
     per_row = max(1.0, data.stored / data.n_rows)
-    size = max(n_rows // _STEPS_PER_EPOCH, min(LB, max(32, n_rows // 4)), int(8 * data.n_columns / per_row))
+    size = max(
+        n_rows // _STEPS_PER_EPOCH[data.accelerated],
+        min(256, max(32, n_rows // 4)),
+        int(8 * data.n_columns / per_row),
+    )
     # A batch stays in a CPU's cache between its products, and two fit beside the rest on a device.
     entries = (
         data.backend.free_bytes() / 128
@@ -142,11 +147,20 @@ def epochs(
 def _is_left_to_dual(state: State, expansion: Expansion, tol: float | None) -> bool:
     """Newton steps find the rows on a hard margin a few at a time. The dual solver is made for that."""
     data, loss, penalty = expansion.data, expansion.problem.loss, expansion.problem.penalty
-    if state.has_used_dual or not (state.is_full_batch and isinstance(loss, Piecewise) and penalty.l2 and not penalty.l1):
+    if state.has_used_dual or not (
+        state.is_full_batch and isinstance(loss, Piecewise) and penalty.l2 and not penalty.l1
+    ):
         return False
     is_far = expansion.active & (state.estimate > 5 * (tol or _USUAL_TOL))
-    is_hard = expansion.is_exact & (expansion.rows_per_column < HARD) & (state.estimate > 0.1) & loss.is_sharp
-    return bool((is_far & (is_hard | (state.epoch >= _DUAL_EPOCH))).any()) and (loss.is_sharp or svm.is_in_one_place(data))
+    is_hard = (
+        expansion.is_exact
+        & (expansion.rows_per_column < _HARD_MARGIN_ROWS)
+        & (state.estimate > 0.1)
+        & loss.is_sharp
+    )
+    return bool((is_far & (is_hard | (state.epoch >= _DUAL_EPOCH))).any()) and (
+        loss.is_sharp or svm.is_in_one_place(data)
+    )
 
 
 def _dual_solution(

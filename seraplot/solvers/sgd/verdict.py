@@ -18,10 +18,9 @@ _WORTHWHILE = 0.25
 _ENOUGH_ROWS = 4
 # while the metric promises no more than this share of the objective,
 _PLAUSIBLE = 0.25
-# and for at most this many.
-_MINIBATCH_EPOCHS = 8
+# and for at most this many; for only one where the rows are so few that a step on all is as quick as a batch.
+_MINIBATCH_EPOCHS, _FEW_ROWS = 8, 4000
 # An estimate under this share of the objective could end the run, so it is checked against outliers.
-FEWR = 4000
 _DOUBTED = 0.02
 # Kinks narrow by this factor at a time. Once their rounding costs under _FINE, they narrow reluctantly.
 _NARROWING, _FINE = 0.3, 2e-3
@@ -62,7 +61,7 @@ def assessed(state: State, expansion: Expansion, options: Options, tol: float | 
         return proven
     promise, is_full = expansion.decrement(exact=False), expansion.metric.curvature.is_full
     is_slow = ((promise > _WORTHWHILE * state.promise) & (promise > rounding)) | (state.gain < 1)
-    is_slow |= state.epoch >= (_MINIBATCH_EPOCHS if expansion.data.n_rows > FEWR else 1)
+    is_slow |= state.epoch >= (_MINIBATCH_EPOCHS if expansion.data.n_rows > _FEW_ROWS else 1)
     if is_full and state.epoch:
         is_slow |= (expansion.rows_per_column < _ENOUGH_ROWS) | (promise > _PLAUSIBLE * scale)
     is_full_batch = state.is_full_batch or bool(is_slow[active].any())

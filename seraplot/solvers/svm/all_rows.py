@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from seraplot.backend.base import Array
-from seraplot.solvers.searches import TINY
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 from seraplot.solvers.problem import Model
+from seraplot.solvers.searches import TINY
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.task import Progress, Task, Warm
 from seraplot.solvers.svm.updates import BlockSolver, Start, advance_all, block_solvers
@@ -31,7 +31,9 @@ def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterato
         if warm and warm.beta is not None and warm.beta.shape[1] == block.X.n_rows:
             beta = _rescaled(block, warm.beta[k, :], warm.growth)
         starts.append(
-            Start(Point(model.w[k, :], model.b[k], beta), task.residual_size(k) * (_WARM_WIDTH if warm else 1.0))
+            Start(
+                Point(model.w[k, :], model.b[k], beta), task.residual_size(k) * (_WARM_WIDTH if warm else 1.0)
+            )
         )
     solvers = unsolved = block_solvers(blocks, starts, task.seed)
 

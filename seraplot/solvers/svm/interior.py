@@ -15,7 +15,8 @@ from seraplot.solvers.svm.block import Block, Point
 
 _MAX_STEPS = 150
 _TO_BOUNDARY = 0.99
-_REFINEMENTS = 2
+# Careful steps refine each solve, and keep the products from falling faster than the residuals.
+_REFINEMENTS, _CAREFUL_CENTRING = 2, 0.2
 
 
 def interior_steps(blocks: list[Block], starts: list[Point], careful: bool) -> Iterator[list[Point]]:
@@ -127,38 +128,31 @@ class _Stack:
         return points, is_live
 
     def step(self, is_live: list[bool]) -> None:
-        backend, xp = self.backend, self.backend.xp
-        ratio, inverse = self.price / self.slack, self.sides / self.slack
-        stiffness = ratio[0, ...] + ratio[1, ...]
-        ease = 1.0 / (stiffness if self.soft is None else stiffness + self.soft)
+        backend, xp, fused = self.backend, self.backend.xp, self.backend.fused
+        ratio, inverse, products = fused(_ratios)(self.price, self.slack, self.sides)
+        ease = fused(_ease)(ratio[0, ...], ratio[1, ...], 0.0 if self.soft is None else self.soft)
         weighted = self.A * xp.sqrt(ease[:, : self.m] + ease[:, self.m :] if self.edge else ease)[:, None, :]
-        solve = (
-            _qr_solver(backend, weighted, self.ridge)
-            if self.careful
-            else backend.solver(weighted @ weighted.mT * self.lift + self.ridge)
-        )
+        if self.careful:
+            solve = _qr_solver(backend, weighted, self.ridge)
+        else:
+            solve = backend.solver(weighted @ weighted.mT * self.lift + self.ridge)
 
-        # The predictor aims at products of zero, where each price falls by `1 + relative` of itself.
-        products, relative = (
-            self.slack * self.price,
-            self._direction(solve, ease, self.force)[2] * inverse,
+        second_order, excursion = fused(_predicted)(
+            self._direction(solve, ease, self.force)[2], inverse, products
         )
-        second_order = products * relative * (1.0 + relative)
-        reach = 1.0 / xp.maximum(0.5 + backend.over_sides(xp.max, xp.abs(relative + 0.5)), 1.0)
-        total = backend.over_sides(xp.sum, products) + TINY
-        kept = 1.0 - reach * (1.0 + reach * backend.over_sides(xp.sum, second_order) / total)
-        # The second-order term is that of a full predictor step, so it is trusted as far as that reached.
-        centring = xp.maximum(kept**3, 0.2) if self.careful else kept**3
-        aim = (centring * total / (2 * self.cap.shape[1]) + second_order * xp.sqrt(reach)) / self.slack
+        sums = (
+            backend.over_sides(xp.max, excursion),
+            backend.over_sides(xp.sum, products),
+            backend.over_sides(xp.sum, second_order),
+        )
+        goal, trust = fused(_centring)(*sums, _CAREFUL_CENTRING * self.careful, 2.0 * self.cap.shape[1])
+        aim = fused(_aim)(goal, trust, second_order, self.slack)
         dx, moved, da = self._direction(solve, ease, self.force + aim[0, ...] - aim[1, ...])
-        relative, rise = da * inverse, aim / self.price - 1.0
-        rise -= relative
-        step = _TO_BOUNDARY / xp.maximum(
-            backend.over_sides(xp.max, -xp.minimum(relative, rise)), _TO_BOUNDARY
-        )
+        relative, rise, fall = fused(_corrected)(da, inverse, aim, self.price)
+        step = _TO_BOUNDARY / xp.maximum(backend.over_sides(xp.max, fall), _TO_BOUNDARY)
         if not all(is_live):
             step = step * backend.asarray([[float(flag)] for flag in is_live])
-        self.slack, self.price = self.slack * (1.0 + step * relative), self.price * (1.0 + step * rise)
+        self.slack, self.price = fused(_stepped)(self.slack, self.price, relative, rise, step)
         self.x, self.violation = self.x + step * dx, self.violation - step * moved
 
     def _direction(
@@ -186,6 +180,49 @@ class _Stack:
 
     def _gathered(self, variables: Array) -> Array:
         return variables[:, : self.m] - variables[:, self.m :] if self.edge else variables
+
+
+def _ratios(backend: Backend, price: Array, slack: Array, sides: Array) -> tuple[Array, Array, Array]:
+    return price / slack, sides / slack, price * slack
+
+
+def _ease(backend: Backend, lower: Array, upper: Array, soft: Array) -> Array:
+    return 1.0 / (lower + upper + soft)
+
+
+def _predicted(backend: Backend, da: Array, inverse: Array, products: Array) -> tuple[Array, Array]:
+    """The predictor aims at products of zero: a slack moves by `relative` of itself, its price by `−1 − relative`."""
+    relative = da * inverse
+    return products * relative * (1.0 + relative), backend.xp.abs(relative + 0.5)
+
+
+def _centring(
+    backend: Backend, excursion: Array, total: Array, second: Array, least: float, count: float
+) -> tuple[Array, Array]:
+    """The product to aim at, and how far to trust a second-order term that is that of a full predictor step."""
+    xp = backend.xp
+    reach = 1.0 / xp.maximum(0.5 + excursion, 1.0)
+    kept = 1.0 - reach * (1.0 + reach * second / (total + TINY))
+    return xp.maximum(kept * kept * kept, least) * total / count, xp.sqrt(reach)
+
+
+def _aim(backend: Backend, goal: Array, trust: Array, second_order: Array, slack: Array) -> Array:
+    return (goal + trust * second_order) / slack
+
+
+def _corrected(
+    backend: Backend, da: Array, inverse: Array, aim: Array, price: Array
+) -> tuple[Array, Array, Array]:
+    """How each slack and price changes relative to itself, and the greater fall of the two."""
+    relative = da * inverse
+    rise = aim / price - 1.0 - relative
+    return relative, rise, -backend.xp.minimum(relative, rise)
+
+
+def _stepped(
+    backend: Backend, slack: Array, price: Array, relative: Array, rise: Array, step: Array
+) -> tuple[Array, Array]:
+    return slack * (1.0 + step * relative), price * (1.0 + step * rise)
 
 
 def _qr_solver(backend: Backend, weighted: Array, ridge: Array) -> Callable[[Array], Array]:

@@ -36,7 +36,8 @@ _SINGLE_NOISE = 3e-8
 _SAMPLE_SHARE, _SAMPLE_TOL = 1 / 7, 3e-3
 # A sample of m rows misplaces the margin by about sqrt(p / m), so this many times that share of the rows
 # is in doubt. A block is at least this large (keyed by Backend.accelerated), or its calls would dominate.
-_DOUBT, _LEAST_BLOCK = 2.3, {False: 1000, True: 20_000}
+_DOUBT = {True: 2.3, False: 3.5}  # keyed by whether the model classifies; a tube has two margins
+_LEAST_BLOCK = {False: 1000, True: 20_000}
 # One block takes all rows if this share is in doubt, or if sweeps would solve no more entries than this.
 _WHOLE_SHARE, _SWEPT_ENTRIES = 1 / 3, 2**21
 # A model whose objective is this near the constant model's has nearly all of one class on its margin.
@@ -105,15 +106,15 @@ def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progre
         yield best
 
 
-def _rows_in_doubt(data: Dataset, sampled: float) -> int:
-    doubt = _DOUBT * math.sqrt((data.n_columns + 1) / max(1.0, sampled * data.n_rows))
+def _rows_in_doubt(data: Dataset, task: Task, sampled: float) -> int:
+    doubt = _DOUBT[task.loss.classifies] * math.sqrt((data.n_columns + 1) / max(1.0, sampled * data.n_rows))
     return max(int(doubt * data.n_rows), _LEAST_BLOCK[data.backend.accelerated])
 
 
 def _suits_one_block(data: Dataset, task: Task) -> bool:
     if not task.loss.is_sharp:
         return data.n_rows <= _PRIMAL_ROWS * data.n_columns
-    size = _rows_in_doubt(data, _SAMPLE_SHARE)
+    size = _rows_in_doubt(data, task, _SAMPLE_SHARE)
     is_swept = methods_for(size, data.n_columns, data.is_sparse, data.backend)[0] == "sweeps"
     return size > _WHOLE_SHARE * data.n_rows or (is_swept and data.stored <= _SWEPT_ENTRIES)
 
@@ -129,7 +130,7 @@ def _tall_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[P
     most, best = gatherable_share(data), task.flat(data)
     sampled, room = min(_SAMPLE_SHARE, most), most * data.n_rows
     model, is_flat = (warm.model, False) if warm else _first_guess(data, task, sampled)
-    size = _rows_in_doubt(data, sampled)
+    size = _rows_in_doubt(data, task, sampled)
     doubt = 1.0 if is_flat else min(1.0, 2 * size / data.n_rows)
     if (size <= room or most == 1) and not is_flat:
         for best in near_margin_iterations(data, task, best, model, size):  # noqa: B020

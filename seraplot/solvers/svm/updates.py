@@ -13,7 +13,7 @@ from seraplot.solvers.svm.newton import newton_steps
 from seraplot.solvers.svm.sweeps import sweep_rounds
 
 # The interior point comes first on an accelerator, and on a CPU while a step takes this few multiplications.
-_INTERIOR_WORK = 2**18
+_INTERIOR_WORK = 2**20
 # It needs a dense copy of the block, of at most this many entries (keyed by Backend.accelerated).
 _INTERIOR_ENTRIES = {False: 2**26, True: 2**29}
 _INTERIOR_COLUMNS = 4096
