@@ -1,4 +1,4 @@
-"""A stand-in for a GPU that runs on NumPy, with a GPU's batch and block sizes, and counts what it is asked."""
+"""A stand-in for a GPU on NumPy, which takes a GPU's batch and block sizes, and counts."""
 
 import copy
 import math
@@ -18,7 +18,7 @@ from seraplot.backend.cpu import CPU
 # An H100: the host's time for an array call and for a read, bytes and float64 operations a second,
 # and the latency of a factorisation for each of its columns.
 CALL, READ, BANDWIDTH, FLOPS, FACTOR_COLUMN = 15e-6, 30e-6, 3e12, 3e13, 2e-6
-# Passes over its data that a radix sort makes, and that sparse products are worth with their scattered access.
+# Passes over its data that a radix sort makes, and that a sparse product's scattered access is worth.
 SORT_PASSES, SPARSE_PASSES = 12, 2
 _VIEWS = {np.reshape, np.broadcast_to, np.linalg.diagonal, np.shape, np.ndim}
 
@@ -216,8 +216,10 @@ def counting() -> Iterator[Tally]:
     """Within this, `device="cuda"` is the counting device. The upload of X is free."""
     device = CountingBackend()
     vars(TALLY).update(vars(Tally()))
-    with mock.patch.multiple(
-        cuda, device_count=lambda: 1, current_index=lambda: 0, working_backend=lambda _: device
+    with (
+        mock.patch.multiple(
+            cuda, device_count=lambda: 1, current_index=lambda: 0, working_backend=lambda _: device
+        ),
+        np.errstate(all="ignore"),
     ):
-        with np.errstate(all="ignore"):
-            yield TALLY
+        yield TALLY

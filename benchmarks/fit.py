@@ -43,9 +43,8 @@ def run(args: Namespace, report: Report) -> None:
 
     report.table(["Data", "Model", "seraplot", "excess", "scikit-learn", "excess", "Speed-up"], rows())
     for family, own in ratios.items():
-        report.line(
-            f"\n{family}: geometric mean {ratio(statistics.geometric_mean(own.values()))}, worst {ratio(min(own.values()))}"
-        )
+        mean, worst = ratio(statistics.geometric_mean(own.values())), ratio(min(own.values()))
+        report.line(f"\n{family}: geometric mean {mean}, worst {worst}")
     if args.chart:
         _draw(ratios, args.chart)
 

@@ -49,7 +49,7 @@ def targets(xp: Any, loss: str, y: Any) -> Any:
 
 
 def objective(ours: Any, X: Any, y: Any, fitted: Any = None, xp: Any = np) -> float:
-    """The objective that the seraplot model `ours` minimises, at its own coefficients or those of `fitted`."""
+    """The objective that `ours` minimises, at its own coefficients or those of `fitted`."""
     fitted = ours if fitted is None else fitted
     w, b = xp.asarray(np.atleast_2d(fitted.coef_)), xp.asarray(np.ravel(fitted.intercept_))
     scores = (X @ w.T.astype(X.dtype)).astype(float) + b

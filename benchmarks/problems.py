@@ -79,7 +79,7 @@ def built_in(scale: float) -> dict[str, Callable[[], Data]]:
 
 
 def from_folder(folder: Path) -> Iterator[tuple[str, Callable[[], Data]]]:
-    """`.npz` files hold `y` and either `X` or the parts of a CSR matrix; `.svm` and `.libsvm` are LIBSVM text."""
+    """`.npz` files hold `y` and `X` or the parts of a CSR matrix; `.svm` and `.libsvm` are LIBSVM."""
     for path in sorted(folder.iterdir()):
         if path.suffix in (".npz", ".svm", ".libsvm"):
             yield path.stem, lambda path=path: _read(path)

@@ -13,6 +13,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def _is_positive(backend: "Backend", values: Array) -> Array:
+    return backend.floats(values > 0.0)
+
+
 class Backend:
     """Any namespace that follows the standard. Subclasses replace what their library does better.
 
@@ -104,9 +108,9 @@ class Backend:
         """Ascending indices of the true entries. This waits for the device."""
         return self.xp.nonzero(mask)[0]
 
-    def counts(self, mask: Array) -> Array:
-        """How many entries of each row are true. CuPy's own count would give each row one thread block."""
-        return self.xp.sum(self.floats(mask), axis=1)
+    def count_positive(self, values: Array) -> Array:
+        """How many entries of each row are positive. CuPy's count gives a row one thread block."""
+        return self.xp.sum(self.fused(_is_positive)(values), axis=1)
 
     def over_sides(self, reduce: Callable[..., Array], values: Array) -> Array:
         """`reduce` of (2, K, m) to (K, 1), in the two steps that a GPU has fast kernels for."""

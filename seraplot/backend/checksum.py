@@ -21,7 +21,7 @@ def checksum(X: Matrix, first_row: int) -> int:
     library = backend.integer_library or np
 
     def piece(span: tuple[int, int]) -> Array:
-        array = X.rows(*span).array
+        array: Any = X.rows(*span).array
         array = array if backend.integer_library else backend.to_host(array)
         if X.is_sparse:
             terms = _bits(library, array.data) * _keys(array.indices.astype(np.uint64))

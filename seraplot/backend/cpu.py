@@ -120,8 +120,8 @@ class NumpyBackend(Backend):
     def where_true(self, mask: Array) -> Array:
         return mask.nonzero()[0]
 
-    def counts(self, mask: Array) -> Array:
-        return np.array([np.count_nonzero(row) for row in mask], float)
+    def count_positive(self, values: Array) -> Array:
+        return np.array([np.count_nonzero(row) for row in values > 0.0], float)
 
     def over_sides(self, reduce: Callable[..., Array], values: Array) -> Array:
         return reduce(values, axis=(0, 2))[:, None]
@@ -136,7 +136,7 @@ class NumpyBackend(Backend):
             flat = matrix.ravel(order="K")
             return np.dot(flat, flat)
         if axis is None and matrix.ndim == 2:
-            return np.vecdot(matrix, matrix, axis=int(matrix.strides[0] > matrix.strides[1])).sum()
+            return np.einsum("ij,ij->", matrix, matrix)
         return np.einsum({None: "i,i->", 0: "ij,ij->j", 1: "ij,ij->i"}[axis], matrix, matrix)
 
     def root_inverse(self, stack: Array) -> Array:

@@ -87,14 +87,17 @@ class Matrix(ABC):
         """A copy of the numbered runs of `length` rows each."""
         return self.take(self.backend.rows_of_runs(runs, length))
 
-    def scores(self, coefficients: Array) -> Array:
-        """`coefficients @ X.T`: (K, p) to (K, n), or (p,) to (n,)."""
+    def scores(self, coefficients: Array, offset: Array = None) -> Array:
+        """`coefficients @ X.T + offset`: (K, p) to (K, n), or (p,) to (n,)."""
         backend = self.backend
         coefficients = backend.xp.astype(coefficients, self.dtype, copy=False)
-        if not self._worth_threads(coefficients):
-            return backend.floats(self._scores(coefficients))
-        pieces = backend.map(lambda piece: piece[2]._scores(coefficients).T, self._pieces)
-        return backend.floats(backend.xp.concat(pieces).T)
+        if self._worth_threads(coefficients):
+            scores = backend.xp.concat(
+                backend.map(lambda piece: piece[2]._scores(coefficients).T, self._pieces)
+            ).T
+        else:
+            scores = self._scores(coefficients)
+        return backend.floats(scores) if offset is None else scores + offset  # which also makes it float64
 
     def combine(self, values: Array) -> Array:
         """`values @ X`, the rows summed with these multipliers: (K, n) to (K, p), or (n,) to (p,)."""

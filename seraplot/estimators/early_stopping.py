@@ -31,8 +31,8 @@ class Holdout:
         self._weight = self._held.sum(total_weight)
         if not (self._weight > 0 and self.training.sum(total_weight) > 0):
             raise ValueError(
-                f"validation_fraction={fraction} of {data.n_rows} rows leaves none to validate or none to train on. "
-                "Change it, or set early_stopping=False."
+                f"validation_fraction={fraction} of {data.n_rows} rows leaves none to validate or "
+                "none to train on. Change it, or set early_stopping=False."
             )
         self._spread = None if classifies else float(baseline(self._held, _SQUARED, True).loss[0])
 
@@ -48,8 +48,10 @@ class Holdout:
 
 def has_stalled(scores: list[float], tol: float, patience: int) -> bool:
     """Whether none of the last `patience` scores beat the best before it by `tol`."""
+    if len(scores) <= patience:
+        return False
     best = np.maximum.accumulate(scores)
-    return len(scores) > patience and all(scores[i] <= best[i - 1] + tol for i in range(-patience, 0))
+    return all(scores[i] <= best[i - 1] + tol for i in range(-patience, 0))
 
 
 def _split(partition: Partition, fractions: Array, turn: float, held: bool) -> Partition:

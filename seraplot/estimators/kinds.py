@@ -10,6 +10,7 @@ from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
 from seraplot.backend.interchange import moved
 from seraplot.estimators.base import LinearModel
+from seraplot.estimators.scorer import Scorer
 from seraplot.inputs.targets import read_labels, read_numbers, read_weights
 
 
@@ -68,8 +69,10 @@ class LinearClassifier(ClassifierMixin, LinearModel):
         _check_total(weight)
         return float(right / weight)
 
-    def _hits(self, X: Any, y: Any, sample_weight: Any, first_row: int) -> tuple[float, float]:
-        predicted = self._on_host(X, class_numbers)
+    def _hits(
+        self, X: Any, y: Any, sample_weight: Any, scorer: Scorer, first_row: int
+    ) -> tuple[float, float]:
+        predicted = scorer.on_host(X, class_numbers)
         labels = read_labels(y, len(predicted), first_row)
         if isinstance(labels.classes[0], str) != isinstance(self._classes[0], str):
             raise ValueError(
@@ -98,8 +101,10 @@ class LinearRegressor(RegressorMixin, LinearModel):
         spread = spreads.sum() + weights @ (means - weights @ means / weights.sum()) ** 2
         return float(1 - errors.sum() / spread) if spread else float(errors.sum() == 0)
 
-    def _squares(self, X: Any, y: Any, sample_weight: Any, first_row: int) -> tuple[float, ...]:
-        predicted = self._on_host(X, by_row)
+    def _squares(
+        self, X: Any, y: Any, sample_weight: Any, scorer: Scorer, first_row: int
+    ) -> tuple[float, ...]:
+        predicted = scorer.on_host(X, by_row)
         targets = read_numbers(y, "y", len(predicted), first_row)
         y, weights = (
             moved(targets.values, targets.backend, CPU),

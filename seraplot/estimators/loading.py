@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from seraplot.estimators import records
 from seraplot.estimators.sgd import SGDClassifier, SGDRegressor
 from seraplot.estimators.svm import LinearSVC, LinearSVR
 from seraplot.persistence import files
@@ -21,4 +22,4 @@ def load(path: str | os.PathLike[str]) -> Estimator:
     """
     record = files.read(Path(path))
     with files.damage_reported(Path(path)):
-        return _KINDS[record.document["estimator"]]._from_record(record)
+        return records.from_record(_KINDS[record.document["estimator"]], record)

@@ -30,7 +30,9 @@ def _is_number(value: Any) -> bool:
 
 def _is_count(value: Any, least: int) -> bool:
     return (
-        (type(value) is int or isinstance(value, Integral)) and not isinstance(value, bool) and value >= least
+        (type(value) is int or isinstance(value, Integral))
+        and not isinstance(value, bool)
+        and int(value) >= least
     )
 
 

@@ -68,7 +68,9 @@ def read_state(record: Record, backend: Backend, options: Options, origin: Origi
         w, b = arrays[f"state/{name}_w"].reshape(arrays["coef"].shape), arrays[f"state/{name}_b"]
         return Model(backend.asarray(w), backend.asarray(b + (then.offset(w) - origin.offset(w))))
 
-    vectors = {name: arrays[f"state/{name}"].reshape(arrays["intercept"].shape) for name in _VECTORS}
+    vectors: dict[str, Any] = {
+        name: arrays[f"state/{name}"].reshape(arrays["intercept"].shape) for name in _VECTORS
+    }
     state = State(
         model("model"),
         model("best"),

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from seraplot.data.census import prepare
-from seraplot.estimators.base import LinearModel, Outcome
+from seraplot.estimators.base import LinearModel, Outcome, coefficients
 from seraplot.estimators.history import History
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import explains_upper_c, one_of
@@ -50,10 +50,10 @@ class _SVM(LinearModel):
                 training.data, centre_x=centred, centre_y=centred and not self._classifies, cost=c
             )
             warm = None
-            if self.warm_start and self.__sklearn_is_fitted__():
+            if self._is_warm():
                 beta = None if self._beta is None else data.backend.asarray(self._beta)
                 warm = Warm(self._previous_model(training, origin), beta, c / self.C_)
-            limits = {"tol": tol, "max_iter": int(self.max_iter), "seed": self._seed()}
+            limits: dict[str, Any] = {"tol": tol, "max_iter": int(self.max_iter), "seed": self._seed()}
             for report in solve(data, loss, c, centred, single=training.is_single, warm=warm, **limits):
                 progress, gap = report.progress, float(report.gap.max())
                 history.add(objective=float(progress.objective.sum()), gap=gap, **data.traffic())
@@ -65,9 +65,7 @@ class _SVM(LinearModel):
             if is_single := rounded_gap <= max(tol, 1.01 * gap):
                 history.entries[-1]["gap"] = gap = rounded_gap
         n_iter, keeps_beta = len(history.entries), self.warm_start and progress.beta is not None
-        attributes = known | self._coefficients(
-            replace(training, is_single=is_single), progress.model, origin
-        )
+        attributes = known | coefficients(replace(training, is_single=is_single), progress.model, origin)
         attributes |= {"n_iter_": n_iter, "history_": history.entries, "C_": c, "dual_gap_": gap}
         attributes["_beta"] = data.backend.to_host(progress.beta) if keeps_beta else None
         if gap <= tol:

@@ -13,6 +13,7 @@ from seraplot.backend.matrix import spans
 from seraplot.data.cluster import ClusterDataset
 from seraplot.data.dataset import Dataset
 from seraplot.inputs.table import Table, local_dataset
+from seraplot.inputs.targets import length_message
 
 Reader: TypeAlias = Callable[[Any, Any, Any, int], Table]  # X, y, weights and the first row
 
@@ -97,9 +98,7 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
         if np.isnan(vector.shape[0]):
             vector = vector.compute_chunk_sizes()
         if vector.shape[0] != starts[-1]:
-            raise ValueError(
-                f"X and {name} have inconsistent numbers of samples: {starts[-1]} rows and {vector.shape[0]} values."
-            )
+            raise ValueError(length_message(name, starts[-1], vector.shape[0]))
         return chunk_futures(client.persist(vector.rechunk((tuple(sizes), *vector.shape[1:]))))
 
     return Chunks(
@@ -140,7 +139,9 @@ def _summarise(
 
 def _build(triples: list[Any], first_rows: list[int], read: Reader, classes: Any, device: str) -> Dataset:
     return local_dataset(
-        [read(*triple, row) for triple, row in zip(triples, first_rows, strict=True)], classes, device
+        [read(X, y, weights, row) for (X, y, weights), row in zip(triples, first_rows, strict=True)],
+        classes,
+        device,
     )
 
 

@@ -23,14 +23,14 @@ class Features:
     give_back: Callable[[Array], Any]
 
 
-def read_features(X: Any, allow_empty: bool = False) -> Features:
+def read_features(X: Any) -> Features:
     """Check everything about X but its values, which the first pass over it checks."""
     located = locate(X)
     array, backend = located.value, located.backend
     is_sparse = not isinstance(array, np.ndarray) and hasattr(array, "tocsr")
     if backend is CPU and not is_sparse:
         array = _host_array(array)
-    _check_shape(tuple(array.shape), allow_empty)
+    _check_shape(tuple(array.shape))
     if not (isinstance(array.dtype, np.dtype) and array.dtype.kind in "biuf"):
         _check_type(array.dtype, backend.xp)
     is_single = array.dtype == backend.xp.float32 or (
@@ -51,7 +51,7 @@ def read_features(X: Any, allow_empty: bool = False) -> Features:
 def _host_array(X: Any) -> np.ndarray:
     names = getattr(X, "columns", None)
     if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
-        X = X.astype(float).filled(np.nan)
+        X = np.ma.filled(X.astype(float), np.nan)
     if hasattr(X, "iloc") and X.ndim == 2 and not _is_plain_frame(X):
         for name, dtype in X.dtypes.items():
             if (
@@ -110,13 +110,13 @@ def _is_mapped(array: Any) -> bool:
     return isinstance(array, mmap.mmap)
 
 
-def _check_shape(shape: tuple[int, ...], allow_empty: bool) -> None:
+def _check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) != 2:
         advice = " Reshape your data: X.reshape(-1, 1) for one column, X.reshape(1, -1) for one row."
         raise ValueError(
             f"X must be a 2D array, but is {len(shape)}D with shape {shape}.{advice * (len(shape) == 1)}"
         )
-    if not shape[0] and not allow_empty:
+    if not shape[0]:
         raise ValueError(
             f"X has no rows: found 0 sample(s) (shape={shape}) while a minimum of 1 is required."
         )

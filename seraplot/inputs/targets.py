@@ -30,6 +30,10 @@ class Labels:
     codes: Vector
 
 
+def length_message(name: str, n_rows: int, n_values: int) -> str:
+    return f"X and {name} have inconsistent numbers of samples: {n_rows} rows and {n_values} values."
+
+
 def read_vector(values: Any, name: str, n_rows: int) -> Vector:
     """One value for each row, of any type, where it lies."""
     if (
@@ -62,9 +66,7 @@ def read_vector(values: Any, name: str, n_rows: int) -> Vector:
             f"{name} should be a 1d array with one value for each row, but has shape {array.shape}."
         )
     if array.shape[0] != n_rows:
-        raise ValueError(
-            f"X and {name} have inconsistent numbers of samples: {n_rows} rows and {array.shape[0]} values."
-        )
+        raise ValueError(length_message(name, n_rows, array.shape[0]))
     return Vector(array, backend)
 
 
@@ -93,9 +95,8 @@ def read_weights(values: Any, n_rows: int, first_row: int = 0) -> Vector | None:
     with weights.backend.active():
         if n_rows and bool(xp.min(weights.values) < 0.0):
             row = int(xp.argmin(weights.values))
-            raise ValueError(
-                f"sample_weight must not be negative, but is {float(weights.values[row])} at row {first_row + row}."
-            )
+            value = float(weights.values[row])
+            raise ValueError(f"sample_weight must not be negative, but is {value} at row {first_row + row}.")
     return weights
 
 

@@ -37,7 +37,6 @@ def training_data(
     X: Any,
     y: Any,
     sample_weight: Any,
-    *,
     classifies: bool,
     device: str,
     on_upload: Callable[[], None],
@@ -123,6 +122,6 @@ def _agreed_classes(
         raise ValueError(f"class_weight names {unknown}, which are not among the classes {classes.tolist()}.")
     if len(classes) < 2:
         raise ValueError(
-            f"A classifier needs at least two classes, but the weighted rows hold one class: {classes.tolist()}."
+            f"A classifier needs two classes, but the rows with weight hold one class: {classes.tolist()}."
         )
     return classes

@@ -124,7 +124,9 @@ class Piecewise(Loss):
         return backend.fused(pull)(f, t, self.edge, self.softness, self.cap)
 
     def curvature(self, backend: Backend, f: Array, t: Array) -> Array:
-        return backend.fused(_soft_curvature)(self.excess(backend, f, t), self.softness, self.cap)
+        return backend.fused(_margin_curvature if self.classifies else _tube_curvature)(
+            f, t, self.edge, self.softness, self.cap
+        )
 
     def smoothed(self, backend: Backend, width: Array) -> Loss:
         # The rounded stretch is centred on the kink, so that it moves the optimum only to second order.
@@ -221,6 +223,14 @@ def _margin_pull(backend: Backend, f: Array, t: Array, edge: Any, softness: Any,
 
 def _tube_pull(backend: Backend, f: Array, t: Array, edge: Any, softness: Any, cap: float) -> Array:
     return backend.clip(soft_threshold(backend, t - f, edge) / softness, -cap, cap)
+
+
+def _margin_curvature(backend: Backend, f: Array, t: Array, edge: Any, softness: Any, cap: float) -> Array:
+    return _soft_curvature(backend, _margin_excess(backend, f, t, edge), softness, cap)
+
+
+def _tube_curvature(backend: Backend, f: Array, t: Array, edge: Any, softness: Any, cap: float) -> Array:
+    return _soft_curvature(backend, _tube_excess(backend, f, t, edge), softness, cap)
 
 
 def _soft_curvature(backend: Backend, excess: Array, softness: Any, cap: float) -> Array:

@@ -16,7 +16,7 @@ from seraplot.objectives.penalty import Penalty
 
 @dataclass(frozen=True)
 class Problem:
-    """For each output, minimise `cost · Σ sᵢ L(tᵢ, w·xᵢ + b) + penalty(w)`, with b = 0 if there is no intercept.
+    """For each output, minimise `cost · Σ sᵢ L(tᵢ, w·xᵢ + b) + penalty(w)`; b is 0 without an intercept.
 
     Objectives are compared relative to their size, or to `floor` (K,) if that is larger.
     """
@@ -34,7 +34,7 @@ class Model:
     b: Array  # (K,)
 
     def scores(self, X: Matrix) -> Array:
-        return X.scores(self.w) + self.b[:, None]
+        return X.scores(self.w, self.b[:, None])
 
 
 @dataclass(frozen=True)

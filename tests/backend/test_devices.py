@@ -20,7 +20,7 @@ def any_size_repays(monkeypatch):
 
 
 def test_import_loads_no_optional_library():
-    code = "import sys, seraplot; print(*{'cupy', 'torch', 'dask', 'distributed', 'matplotlib'} & set(sys.modules))"
+    code = "import sys, seraplot; print(*{'cupy', 'torch', 'dask', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 

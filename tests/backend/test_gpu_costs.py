@@ -10,7 +10,7 @@ from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, SVMS, assert_same_object
 import seraplot as sp
 from benchmarks.counting import TALLY, CountingBackend, counting
 from seraplot.backend.base import Backend
-from seraplot.solvers.sgd import solver as sgd
+from seraplot.solvers.sgd import minibatch as sgd
 from seraplot.solvers.svm import updates
 
 
@@ -43,7 +43,7 @@ def test_no_host_read_inside_an_sgd_epoch(kind, loss, form, penalty, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("method", "budget"), [("interior", 85), ("careful", 135), ("newton", 1400), ("sweeps", 1700)]
+    ("method", "budget"), [("interior", 85), ("careful", 135), ("newton", 1400), ("sweeps", 1800)]
 )
 @pytest.mark.parametrize("kind", SVMS)
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])

@@ -133,7 +133,7 @@ def nudged(array):
         ({}, {"X": X.astype(np.float32)}, "dtype of X"),
         ({}, {"X": X[:-1], "y": Y[:-1]}, "shape of X"),
         ({}, {"y": nudged(Y)}, "y data differs"),
-        ({}, {"y": Y + 1}, "classes"),
+        ({}, {"y": Y + 1}, "list of classes"),
         ({}, {"sample_weight": nudged(np.ones(len(Y)))}, "sample_weight data differs"),
     ],
 )

@@ -60,7 +60,7 @@ def merged(backend: Backend, parts: list[Curvature]) -> Curvature:
 
 
 def fits_full(data: Dataset) -> bool:
-    """Whether a full Hessian for each output is affordable, and beats many sparse passes with a diagonal one."""
+    """Whether a full Hessian for each output is affordable, and beats more passes with a diagonal one."""
     accelerated, p = data.accelerated, data.n_columns
     if data.is_sparse and not accelerated and _LEAST_ROWS * p * p > max(_SPARSE_FLOPS * data.stored, 2**24):
         return False

@@ -74,9 +74,9 @@ class Expansion:
         pull_w, small = summed(sums)
         # The gradient of the loss alone.
         self.loss_gw, self.gb = -problem.cost * pull_w, -problem.cost * small[0, :]
-        _, pull_size, rounding, mass, mass_of_squares, self.curved = data.backend.to_host(small)
+        _, rounding, mass, mass_of_squares, self.curved = data.backend.to_host(small)
         # The duality gap that smoothing leaves even where the smoothed gradient vanishes.
-        self.rounding, self.pull_size = problem.cost * rounding, problem.cost * pull_size
+        self.rounding = problem.cost * rounding
         self.is_crowded = (self.curved > _CROWDED * data.n_rows) & (
             problem.loss.classifies and problem.loss.has_kinks
         )
@@ -239,11 +239,10 @@ def _differentiate(
         if isinstance(loss, Piecewise) and loss.has_kinks:
             rounding = xp.sum(partition.weighted(loss.row_gap(backend, f, t, pull), rows), axis=1)
         pull = partition.weighted(pull, rows)
-        curved = backend.counts(curvature > 0.0)
+        curved = backend.count_positive(curvature)
         small = xp.stack(
             [
                 xp.sum(pull, axis=1),
-                xp.sqrt(backend.dots(pull, pull)),
                 rounding,
                 mass,
                 backend.dots(curvature, curvature),

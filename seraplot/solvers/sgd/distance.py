@@ -32,7 +32,8 @@ class Distance:
         sums = xp.sum(falls, axis=1), xp.sum(falls * metric.flat, axis=1), expansion.intercept_decrement
         of_w, of_flat, of_b, mass, gb = backend.read(*sums, metric.curvature.mass, expansion.gb)
         # No promise covers an intercept or an unpenalised column that no row curves.
-        is_loose = (mass == 0) & (abs(gb) > 1e-12 * expansion.pull_size) & expansion.problem.fit_intercept
+        cap = getattr(expansion.problem.loss, "cap", 1.0)  # the largest that a mean pull can be
+        is_loose = (mass == 0) & (abs(gb) > 1e-12 * cap) & expansion.problem.fit_intercept
         self._loose = np.where(is_loose, np.inf, of_flat)
         self.is_loose: np.ndarray = self._loose > 1e-3 * expansion.problem.floor
         rows = expansion.rows_per_column * (data.n_columns + 1)

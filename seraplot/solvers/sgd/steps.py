@@ -39,6 +39,8 @@ class Preconditioner:
     # The loss's gradient over all rows at the start of the pass. With it a batch only supplies
     # the change in its own gradient since then, whose noise vanishes at the optimum (SVRG).
     anchor: Model | None = None
+    # A stream has no Newton steps to finish with, so its schedule may not fall below this.
+    shortest_step: float = 0.0
 
 
 def sweep_anchored(partition: Partition, terms: RowTerms, sweep: Sweep, model: Model) -> tuple[Array, Array]:
@@ -102,7 +104,10 @@ class _MetricSteps:
         assert sweep.preconditioner is not None
         self.partition, self.sweep, self.anchor_pulls = partition, sweep, anchor_pulls
         self.metric, self.anchor = sweep.preconditioner.metric, sweep.preconditioner.anchor
-        self.longest_step = sweep.preconditioner.longest_step
+        self.longest_step, self.shortest_step = (
+            sweep.preconditioner.longest_step,
+            sweep.preconditioner.shortest_step,
+        )
 
     def step(self, model: Model, batch: Batch, length: float) -> Model:
         partition, sweep, metric, backend = self.partition, self.sweep, self.metric, self.partition.backend
@@ -120,7 +125,7 @@ class _MetricSteps:
             gb = gb + self.anchor.b
         gw += penalty.l2 * model.w
         gw = metric.centre(gw, gb)
-        longest = min(length, self.longest_step) * sweep.gain
+        longest = min(max(length, self.shortest_step), self.longest_step) * sweep.gain
         if penalty.l1:
             reach = longest[:, None] / metric.diagonal
             dw = (model.w - soft_threshold(backend, model.w - reach * gw, reach * penalty.l1)) / longest[

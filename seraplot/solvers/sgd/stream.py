@@ -19,7 +19,7 @@ from seraplot.solvers.primal.curvature import Curvature
 from seraplot.solvers.primal.metric import Metric
 from seraplot.solvers.problem import Model, Problem, baseline, choose, evaluate
 from seraplot.solvers.searches import TINY
-from seraplot.solvers.sgd import solver
+from seraplot.solvers.sgd import minibatch
 from seraplot.solvers.sgd.state import Options
 from seraplot.solvers.sgd.steps import Preconditioner, Sweep, sweep_rows
 from seraplot.solvers.sgd.verdict import widest
@@ -64,7 +64,7 @@ def start(data: Dataset, problem: Problem, precondition: bool) -> Stream:
 
 def default_batch_size(data: Dataset, stream: Stream) -> int:
     """Small while the model has far to go, and then large enough to save calls."""
-    return min(data.n_rows, max(solver.default_batch_size(data), min(_LARGE_BATCH, stream.rows_seen // 2)))
+    return min(data.n_rows, max(minibatch.default_batch_size(data), min(_LARGE_BATCH, stream.rows_seen // 2)))
 
 
 def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> tuple[Stream, np.ndarray]:
@@ -95,7 +95,9 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
             metric = stream.metric or _metric(data, problem, stream)
             stream = stream if stream.metric else replace(stream, metric=metric)
             stable = options.batch_size / (options.batch_size + 2 * metric.dimension)
-            preconditioner = Preconditioner(metric, stable * math.sqrt(maturity))
+            preconditioner = Preconditioner(
+                metric, stable * math.sqrt(maturity), shortest_step=2 * options.batch_size / rows_seen
+            )
         place = stream.rows_seen
         sweep = Sweep(
             problem,
@@ -132,7 +134,7 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
 
 def _metric(data: Dataset, problem: Problem, stream: Stream) -> Metric:
     assert stream.curvature is not None
-    # While few rows are known, the penalty's curvature is overstated, or one row would throw a rare column far.
+    # While few rows are known the penalty is overstated, or one row would throw a rare column far.
     l2 = problem.penalty.l2
     cautious = replace(
         problem, penalty=Penalty(max(l2, min(_PENALTY_FACTOR * l2, _PENALTY_ROWS / stream.rows_measured)))

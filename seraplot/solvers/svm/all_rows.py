@@ -22,7 +22,7 @@ _WARM_WIDTH = 0.2
 
 
 def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
-    backend, xp = data.backend, data.backend.xp
+    xp = data.backend.xp
     (blocks,) = data.map(_blocks, task)
     model = warm.model if warm else task.constant.model(data)
     starts = []

@@ -191,7 +191,7 @@ def _ease(backend: Backend, lower: Array, upper: Array, soft: Array) -> Array:
 
 
 def _predicted(backend: Backend, da: Array, inverse: Array, products: Array) -> tuple[Array, Array]:
-    """The predictor aims at products of zero: a slack moves by `relative` of itself, its price by `−1 − relative`."""
+    """The predictor aims at zero: a slack moves by `relative` of itself, its price by `−1 − relative`."""
     relative = da * inverse
     return products * relative * (1.0 + relative), backend.xp.abs(relative + 0.5)
 
@@ -199,7 +199,7 @@ def _predicted(backend: Backend, da: Array, inverse: Array, products: Array) -> 
 def _centring(
     backend: Backend, excursion: Array, total: Array, second: Array, least: float, count: float
 ) -> tuple[Array, Array]:
-    """The product to aim at, and how far to trust a second-order term that is that of a full predictor step."""
+    """The product to aim at, and how far to trust the second-order term of a full predictor step."""
     xp = backend.xp
     reach = 1.0 / xp.maximum(0.5 + excursion, 1.0)
     kept = 1.0 - reach * (1.0 + reach * second / (total + TINY))

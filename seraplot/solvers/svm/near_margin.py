@@ -66,7 +66,11 @@ def near_margin_iterations(
     best = best.improved(
         data, centre, loss + backend.to_host(problem.penalty.value(backend, centre.w)), best.dual
     )
-    shares, gaps, strays = np.full(data.n_outputs, min(most, size / data.n_rows)), np.inf, 0
+    shares, gaps, strays = (
+        np.full(data.n_outputs, min(most, size / data.n_rows)),
+        np.full(data.n_outputs, np.inf),
+        0,
+    )
     for iteration in range(_MOST_BLOCKS):
         blocks = _Blocks(data, task, best, duals, centre, _LATER_WIDTH if iteration else _FIRST_WIDTH)
         for outputs in _groups(np.flatnonzero(task.unsolved(best)).tolist(), shares, most, backend.threads()):
@@ -82,7 +86,9 @@ def near_margin_iterations(
         if (is_far := (value > best.objective) & task.unsolved(best)).any():
             step = np.where(is_far, _best_step(data, task, state, centre, trial), 1.0)
         has_strayed, moved = step < 1, backend.asarray(step)
-        if (strays := strays + has_strayed.any()) > _MOST_STRAYS or (has_strayed & (shares >= most)).any():
+        if (strays := strays + int(has_strayed.any())) > _MOST_STRAYS or (
+            has_strayed & (shares >= most)
+        ).any():
             return
         centre = Model(
             centre.w + moved[:, None] * (trial.w - centre.w), centre.b + moved * (trial.b - centre.b)
@@ -155,7 +161,7 @@ def _groups(outputs: list[int], shares: np.ndarray, most: float, threads: int) -
 def _open_block(
     task: Task, output: int, pieces: list[Gathered], others: _Dual, primal: float
 ) -> tuple[Block, Array, float]:
-    """The block of the gathered rows, their β, and how far they reach from a kink. Takes them out of `others`."""
+    """The gathered rows' block, their β and their reach from a kink. Takes them out of `others`."""
     X = stacked([piece.X for piece in pieces])
     backend, xp = X.backend, X.backend.xp
     t, cost, beta, bands = (

@@ -1,8 +1,8 @@
 """Newton steps on the primal, with any kinks rounded, in passes over all rows.
 
 These serve where no block could hold the free rows: for the squared losses, where every row with a loss
-is free, for data so large that the margin must be located more finely than a sample can, and where
-most rows lie on the margin. Each model's own pulls, scaled onto `Σβ = 0`, are the dual point that proves its gap.
+is free; for data so large that the margin must be located more finely than a sample can; and where most
+rows lie on the margin. Each model's pulls, scaled onto `Σβ = 0`, are the dual point that proves its gap.
 """
 
 from collections.abc import Iterator

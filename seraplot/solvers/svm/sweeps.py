@@ -143,7 +143,7 @@ class _Sweeper:
     def _sweep(
         self, parts: list[_Part], gain: Array, damped_mean: Array, self_lean: Array, rho: Array
     ) -> None:
-        """Move each part once. Meanwhile w is `z − drift · damped_mean`, so that centring costs only scalars."""
+        """Move each part once. Meanwhile w is `z − drift · damped_mean`, so centring costs only scalars."""
         backend, xp, edge = self.block.backend, self.block.backend.xp, self.block.edge
         centre, z = self.w, self.w + gain * (self.v - self.w)
         level, stiffness = self.level + rho * self.imbalance, self_lean + rho

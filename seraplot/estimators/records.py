@@ -1,0 +1,55 @@
+"""A fitted model as arrays and JSON, and back."""
+
+from typing import Any
+
+import numpy as np
+
+from seraplot.estimators import resuming
+from seraplot.persistence import values
+from seraplot.persistence.files import Record
+
+_PLAIN_ATTRIBUTES = ("n_iter_", "device_", "history_", "C_", "dual_gap_", "t_")
+
+
+def to_record(model: Any, fitted: dict[str, Any]) -> Record:
+    """The parameters of `model` with the `fitted` attributes. A subclass is saved as its seraplot base."""
+    kind = next(base for base in type(model).__mro__ if base.__module__.startswith("seraplot."))
+    arrays, classes = {"coef": fitted["_coef"], "intercept": fitted["_intercept"]}, fitted.get("_classes")
+    document = {
+        "estimator": kind.__name__,
+        "params": {name: values.encode(getattr(model, name)) for name in kind().get_params()},
+        "attributes": {name: values.encode(fitted[name]) for name in _PLAIN_ATTRIBUTES if name in fitted},
+    }
+    if "feature_names_in_" in fitted:
+        document["feature_names"] = fitted["feature_names_in_"].tolist()
+    if classes is not None and classes.dtype.hasobject:
+        document |= {"classes": values.encode(classes.tolist()), "classes_dtype": classes.dtype.kind}
+    elif classes is not None:
+        arrays["classes"] = classes
+    record = Record(document, arrays)
+    return resuming.with_stream(record, fitted["_stream"]) if fitted.get("_stream") else record
+
+
+def from_record(kind: type, record: Record) -> Any:
+    document, arrays = record.document, record.arrays
+    model = kind(**{name: values.decode(value) for name, value in document["params"].items()})
+    coef, intercept, classes = arrays["coef"], arrays["intercept"], arrays.get("classes")
+    if "classes" in document:
+        classes = np.fromiter(values.decode(document["classes"]), object).astype(document["classes_dtype"])
+    (n_outputs, n_columns), n_classes = coef.shape, 0 if classes is None else len(classes)
+    if intercept.shape != (n_outputs,) or n_classes != max(2, n_outputs) * model._classifies:
+        raise ValueError("the coefficients, intercepts and classes do not match")
+    if not all(array.dtype.kind == "f" and np.isfinite(array).all() for array in (coef, intercept)):
+        raise ValueError("the coefficients are not all finite numbers")
+    fitted = {
+        name: values.decode(value)
+        for name, value in document["attributes"].items()
+        if name in _PLAIN_ATTRIBUTES
+    }
+    fitted |= {"_coef": coef, "_intercept": intercept, "_classes": classes, "n_features_in_": n_columns}
+    if "feature_names" in document:
+        fitted["feature_names_in_"] = np.array(document["feature_names"], object).reshape(n_columns)
+    if "stream" in document:
+        fitted["_stream"] = resuming.read_stream(record)
+    vars(model).update(fitted)
+    return model

@@ -1,0 +1,79 @@
+"""Predictions of fitted coefficients, wherever X lies."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from seraplot.backend.base import Array, Backend
+from seraplot.backend.cpu import CPU
+from seraplot.backend.matrix import Matrix
+from seraplot.data.census import check_values
+from seraplot.data.source import Source
+from seraplot.inputs import dask_input
+from seraplot.inputs.features import Features, read_features
+
+# Turns scores (K, m) on a backend into predictions, which may be NumPy whatever the backend.
+Finish: TypeAlias = Callable[[Backend, Array], Array]
+# An intercept this large cancels a large offset in X, which float32 sums would not survive.
+_SINGLE_INTERCEPT = 1e3
+
+
+@dataclass(frozen=True)
+class Scorer:
+    name: str  # of the model, for messages
+    coef: np.ndarray  # (K, p)
+    intercept: np.ndarray  # (K,)
+
+    def check_width(self, n_columns: int) -> None:
+        if n_columns != (expected := self.coef.shape[1]):
+            raise ValueError(
+                f"X has {n_columns} features, but {self.name} is expecting {expected} features as input."
+            )
+
+    def in_place(self, X: Any, finish: Finish) -> Any:
+        """Predictions in the library and on the device of X, if they are numbers."""
+        features = read_features(X)
+        result = self._predictions(features, finish)
+        return (
+            result
+            if isinstance(result, np.ndarray) and result.dtype.kind not in "biuf"
+            else features.give_back(result)
+        )
+
+    def on_host(self, X: Any, finish: Finish) -> np.ndarray:
+        features = read_features(X)
+        result = self._predictions(features, finish)
+        return result if isinstance(result, np.ndarray) else features.matrix.backend.to_host(result)
+
+    def lazily(self, X: Any, finish: Finish) -> Any:
+        """Predictions for a Dask collection, as a Dask array."""
+        self.check_width(dask_input.whole_rows(X).shape[1])
+        dtype = self.coef.dtype if getattr(X, "dtype", None) == np.float32 else float
+        empty = finish(CPU, np.zeros((len(self.coef), 0), dtype))
+        return dask_input.map_rows(X, functools.partial(self.in_place, finish=finish), empty)
+
+    def _predictions(self, features: Features, finish: Finish) -> Array:
+        backend, xp = features.matrix.backend, features.matrix.backend.xp
+        self.check_width(features.matrix.n_columns)
+        is_single = features.is_single and self.coef.dtype == np.float32
+        is_narrow = is_single and abs(self.intercept).max() < _SINGLE_INTERCEPT
+        source = Source(features.matrix, backend, xp.float32 if is_narrow else xp.float64)
+        with backend.active():
+            w, b = backend.asarray(self.coef), backend.asarray(self.intercept)[:, None]
+
+            def predict(chunk: Matrix, _: slice) -> Array:
+                scores = chunk.scores(w, b)
+                scores = xp.astype(scores, xp.float32) if is_single else scores
+                # NaN or infinity in X always shows in the scores.
+                return finish(backend, scores) if bool(xp.all(xp.isfinite(scores))) else None
+
+            pieces = source.over_chunks(predict)
+            if any(piece is None for piece in pieces):
+                check_values(source)
+                raise ValueError("X holds values so large that their scores overflow. Rescale it.")
+            if len(pieces) == 1:
+                return pieces[0]
+            return np.concatenate(pieces) if isinstance(pieces[0], np.ndarray) else xp.concat(pieces)

@@ -1,0 +1,45 @@
+"""Every Python example in the docs runs; a page's examples share their names."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sklearn.datasets import dump_svmlight_file
+from support import ESTIMATORS, problem
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = {
+    page.name: "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+
+
+def run(*args, cwd=None):
+    environment = os.environ | {"MPLBACKEND": "agg", "PYTHONUTF8": "1"}
+    return subprocess.run(
+        [sys.executable, *map(str, args)], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("page", [name for name, code in EXAMPLES.items() if code])
+def test_examples(page, tmp_path, request):
+    if "import cupy" in EXAMPLES[page]:
+        request.getfixturevalue("cupy")
+    (tmp_path / "example.py").write_text(EXAMPLES[page], "utf-8")
+    result = run("example.py", cwd=tmp_path)
+    assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
+
+
+def test_main_job(tmp_path):
+    X, y = problem(ESTIMATORS[0])
+    dump_svmlight_file(X, y, str(tmp_path / "data.svm"))
+    for args in ([], [tmp_path / "data.svm"]):
+        result = run(ROOT / "docs/examples/compare.py", *args)
+        assert (result.returncode, result.stderr) == (0, "")
+        assert all(kind.__name__ in result.stdout for kind in ESTIMATORS)
+    (tmp_path / "bad.svm").write_text("a,b\n1,2\n")
+    result = run(ROOT / "docs/examples/compare.py", tmp_path / "bad.svm")
+    assert result.returncode == 1 and "bad.svm" in result.stderr and "Traceback" not in result.stderr

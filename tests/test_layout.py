@@ -1,0 +1,24 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "seraplot"
+LAYERS = ["backend", "objectives", "data", "solvers", "persistence", "inputs", "estimators"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.split(".")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        for top, *rest in imports(path):
+            assert top != "seraplot" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
+            assert top != "sklearn" or layer in ("inputs", "estimators"), path
+            assert top not in ("cupy", "cupyx") or path.name == "cuda.py", path
