@@ -25,6 +25,7 @@ def run(args: Namespace, report: Report) -> None:
     tests = [
         "pytest",
         "-q",
+        "-rf",
         str(Path(__file__).parents[1] / "tests"),
         "-k",
         "cupy or real_gpu or cuda_tensors or cudf",

@@ -16,6 +16,7 @@ from benchmarks.problems import dense
 
 KINDS = (sp.LinearSVC, sp.SGDClassifier)
 Rows = Iterator[list[Any]]
+_LOOPBACK = {"host": "127.0.0.1", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
 _PEER_PASSES = 30
 
 
@@ -57,9 +58,7 @@ def _cluster(scale: float) -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         da.to_npy_stack(folder, da.from_array(X, chunks=(len(X) // 16, -1), name=False))
         for count in (1, 2):
-            with Client(
-                n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-            ) as client:
+            with Client(n_workers=count, threads_per_worker=1, dashboard_address=None, **_LOOPBACK) as client:
                 lazy = client.persist(
                     [da.from_npy_stack(folder, mmap_mode=None), da.from_array(y, chunks=len(X) // 16)]
                 )

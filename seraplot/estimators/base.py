@@ -171,7 +171,7 @@ class LinearModel(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call 'fit' before using it.")
 
     def _exposed(self, array: Any) -> Any:
-        return array.tolist() if self.output_type == "list" else array
+        return _as_list(array) if self.output_type == "list" else array
 
     def _scorer(self, X: Any) -> Scorer:
         """For X, whose column names it checks."""
@@ -184,8 +184,8 @@ class LinearModel(BaseEstimator):
         """`finish` of the scores of X, in the form that X came in or that `output_type` asks for."""
         scorer, wants_list = self._scorer(X), self.output_type == "list"
         if dask_input.is_collection(X):
-            return scorer.lazily(X, finish).compute().tolist() if wants_list else scorer.lazily(X, finish)
-        return scorer.on_host(X, finish).tolist() if wants_list else scorer.in_place(X, finish)
+            return _as_list(scorer.lazily(X, finish).compute()) if wants_list else scorer.lazily(X, finish)
+        return _as_list(scorer.on_host(X, finish)) if wants_list else scorer.in_place(X, finish)
 
     def _score_parts(self, X: Any, y: Any, sample_weight: Any, part: Callable[..., Any]) -> list[Any]:
         """`part(X, y, weights, scorer, first_row)` of each chunk, computed where the chunk lies."""
@@ -209,6 +209,12 @@ def coefficients(training: Training, model: Model, origin: Origin) -> dict[str, 
             f"The coefficients for this data are outside the range of {w.dtype}. Rescale X or y."
         )
     return {"_coef": w, "_intercept": b}
+
+
+def _as_list(array: np.ndarray) -> Any:
+    # Python's dates stop at microseconds, and NumPy turns finer ones into integers.
+    is_finer = array.dtype.kind in "Mm" and np.datetime_data(array.dtype)[0] == "ns"
+    return (array.astype(f"{array.dtype.kind}8[us]") if is_finer else array).tolist()
 
 
 def _named(X: Any) -> Any:

@@ -1,6 +1,7 @@
 """What classifiers and regressors make of their scores."""
 
 import functools
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,14 @@ def _labels(classes: np.ndarray, backend: Backend, scores: Array) -> Array:
     if backend is not CPU and classes.dtype.kind in "biuf":
         return backend.xp.take(backend.asarray(classes), numbers)
     return classes.take(backend.to_host(numbers))
+
+
+def _family(label: Any) -> type:
+    """Labels of one family can be equal, so y may simply lack the model's classes."""
+    return next(
+        (kind for kind in (str, bytes, Number) if isinstance(label, kind)),
+        Number if isinstance(label, np.bool_) else type(label),
+    )
 
 
 def _host_weights(sample_weight: Any, n_rows: int, first_row: int) -> np.ndarray:
@@ -74,12 +83,12 @@ class LinearClassifier(ClassifierMixin, LinearModel):
     ) -> tuple[float, float]:
         predicted = scorer.on_host(X, class_numbers)
         labels = read_labels(y, len(predicted), first_row)
-        if isinstance(labels.classes[0], str) != isinstance(self._classes[0], str):
-            raise ValueError(
-                f"y holds labels such as {labels.classes[0]!r}, but the classes are {self._classes.tolist()}."
-            )
         number_of = {label: number for number, label in enumerate(self._classes)}
         numbers = np.array([number_of.get(label, -1) for label in labels.classes])
+        if (numbers < 0).all() and _family(labels.classes[0]) != _family(self._classes[0]):
+            raise ValueError(
+                f"y holds labels such as {labels.classes[0]!r}, but the classes are {self._classes!r}."
+            )
         weights = _host_weights(sample_weight, len(predicted), first_row)
         return weights @ (
             numbers[moved(labels.codes.values, labels.codes.backend, CPU)] == predicted

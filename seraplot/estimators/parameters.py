@@ -45,10 +45,11 @@ def one_of(choices: Collection[Any]) -> Rule:
 
 _POSITIVE = Rule(
     f"a positive number, from {1 / MAX_MAGNITUDE:.0e} to {MAX_MAGNITUDE:.0e}",
-    lambda value: _is_number(value) and 1 / MAX_MAGNITUDE <= value <= MAX_MAGNITUDE,
+    lambda value: _is_number(value) and 1 / MAX_MAGNITUDE <= float(value) <= MAX_MAGNITUDE,
 )
 _NOT_NEGATIVE = Rule(
-    f"a number from 0 to {MAX_MAGNITUDE:.0e}", lambda value: _is_number(value) and 0 <= value <= MAX_MAGNITUDE
+    f"a number from 0 to {MAX_MAGNITUDE:.0e}",
+    lambda value: _is_number(value) and 0 <= float(value) <= MAX_MAGNITUDE,
 )
 _COUNT = Rule("a positive integer", lambda value: _is_count(value, 1))
 _FLAG = Rule("True or False", lambda value: isinstance(value, bool | np.bool_))

@@ -10,6 +10,7 @@ from seraplot.backend.base import Array, Backend
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import OPTIONAL_TOL, one_of
 from seraplot.estimators.sgd_fit import SGD
+from seraplot.inputs.dask_input import in_memory
 from seraplot.inputs.targets import read_labels
 from seraplot.objectives.losses import Loss, classification_loss, regression_loss
 from seraplot.objectives.probabilities import log_probabilities, probabilities
@@ -161,7 +162,7 @@ class SGDClassifier(LinearClassifier, SGD):
         if classes is None and known is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         if classes is not None:
-            classes = list(classes) if isinstance(classes, set | frozenset) else classes
+            classes = list(classes) if isinstance(classes, set | frozenset) else in_memory(classes)
             classes = read_labels(
                 classes, len(classes) if hasattr(classes, "__len__") else classes.shape[0]
             ).classes

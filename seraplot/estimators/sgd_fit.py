@@ -1,6 +1,7 @@
 """How both SGD models are fitted: whole, or a chunk at a time."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,7 +14,8 @@ from seraplot.estimators import resuming
 from seraplot.estimators.base import LinearModel, Outcome, coefficients
 from seraplot.estimators.history import History
 from seraplot.estimators.sgd_run import Run
-from seraplot.inputs.training import Training
+from seraplot.inputs import dask_input
+from seraplot.inputs.training import NoWeightError, Training
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
 from seraplot.persistence.checkpoints import checkpoint_path
@@ -29,6 +31,7 @@ class SGD(LinearModel):
     early_stopping: bool
     eta0: float
     l1_ratio: float
+    loss: str
     n_iter_no_change: int
     penalty: str | None
     precondition: bool
@@ -37,6 +40,7 @@ class SGD(LinearModel):
     tol: float | None
     validation_fraction: float
     _stream: Stream | None = None  # the state of `partial_fit`, on the host
+    _posed: list[Any] | None = None  # `_posing` at the last fit
 
     def fit(self, X: Any, y: Any, checkpoint_id: str | None = None, *, sample_weight: Any = None) -> Self:
         """Run epochs until the objective has settled, or warn after `max_iter`.
@@ -86,29 +90,51 @@ class SGD(LinearModel):
     def _learn_chunk(self, X: Any, y: Any, sample_weight: Any, classes: np.ndarray | None) -> Self:
         if self.early_stopping:
             raise ValueError("early_stopping=True cannot be used with partial_fit, which sees each row once.")
-        if self.__sklearn_is_fitted__():
-            self._scorer(X)  # which checks the column names
-        return self._train(X, y, sample_weight, self._step_stream, classes)
+        if dask_input.is_collection(X):
+            raise TypeError("partial_fit takes chunks that are in memory. Pass a Dask collection to fit.")
+        if not self.__sklearn_is_fitted__():
+            return self._train(X, y, sample_weight, self._step_stream, classes)
+        self._scorer(X)  # which checks the column names
+        with suppress(NoWeightError):  # rows without weight are dropped rows
+            self._train(X, y, sample_weight, self._step_stream, classes)
+        return self
+
+    def _posing(self) -> list[Any]:
+        """The parameters that a stream's metric and step schedule were built for."""
+        penalty = self._penalty()
+        return [
+            self.loss,
+            getattr(self, "epsilon", None),
+            penalty.l2,
+            penalty.l1,
+            bool(self.fit_intercept),
+            bool(self.precondition),
+        ]
 
     def _step_stream(self, training: Training, known: dict[str, Any]) -> Outcome:
         (data, origin), backend = self._prepared(training.data, may_shift=False), training.data.backend
-        problem = stream.pose(data, self._loss(), self._penalty(), bool(self.fit_intercept))
+        problem, posing = (
+            stream.pose(data, self._loss(), self._penalty(), bool(self.fit_intercept)),
+            self._posing(),
+        )
+        seen = vars(self).get("t_", 0)  # coefficients that were set by hand have seen no rows
         if not self.__sklearn_is_fitted__():
             state = stream.start(data, problem, bool(self.precondition))
         else:
-            model = self._previous_model(training, origin)  # which checks the number of columns
+            model = self._previous_model(training, origin)
             known |= {name: value for name, value in vars(self).items() if name == "feature_names_in_"}
-            if self._stream is not None and self._is_own_stream():
+            if posing != self._posed:  # another problem, for which the model is only a start
+                state = Stream(model, model, 0, 0.0)
+            elif self._stream is not None and self._is_own_stream():
                 state = resuming.stream_on(self._stream, CPU, backend)
             else:
-                seen = getattr(self, "t_", 0)  # coefficients that were set by hand have seen no rows
                 state = Stream(model, model, seen, seen / (problem.cost * data.n_rows))
         with History(type(self).__name__, "epoch", 1, self.verbose) as history:
             options = self._options(stream.default_batch_size(data, state))
             state, objective = stream.learn(data, problem, options, state)
             history.add(objective=float(objective.sum()))
-        counts = {"n_iter_": 1, "t_": state.rows_seen, "history_": history.entries}
-        own = {"_stream": resuming.stream_on(state, backend, CPU)}
+        counts = {"n_iter_": 1, "t_": seen + data.n_rows, "history_": history.entries}
+        own = {"_stream": resuming.stream_on(state, backend, CPU), "_posed": posing}
         return Outcome(known | counts | own | coefficients(training, state.average, origin))
 
     def _is_own_stream(self) -> bool:

@@ -99,7 +99,7 @@ class Run:
         epoch, own = self.state.epoch, coefficients(self.training, self.state.best, self.origin)
         # Ctrl-C can fall between an epoch's entry and its state.
         counts = {"n_iter_": epoch, "t_": epoch * self.data.n_rows, "history_": self.history.entries[:epoch]}
-        return self.known | counts | own | {"_stream": None}
+        return self.known | counts | own | {"_stream": None, "_posed": self.model._posing()}
 
     def _save(self, only_if_due: bool = False) -> None:
         if self.checkpoint and self.state.epoch:
@@ -122,7 +122,10 @@ class Run:
             named["class_weight"] = dict(sorted(params["class_weight"].items(), key=str))
         if "feature_names_in_" in self.known:
             named["the list of column names in the X data"] = self.known["feature_names_in_"].tolist()
-        labels = {"the list of classes in the y data": None if classes is None else classes.tolist()}
-        return {
-            name: values.encode(value) for name, value in (named | labels).items()
-        } | resuming.fingerprint(self.training.data)
+        if classes is not None:
+            named["the list of classes in the y data"] = (
+                classes if classes.dtype.hasobject else classes.astype(str)
+            ).tolist()
+        return {name: values.encode(value) for name, value in named.items()} | resuming.fingerprint(
+            self.training.data
+        )

@@ -39,7 +39,12 @@ def cluster_client() -> Iterator[Any]:
     if client is not None:
         yield client
         return
-    with distributed.Client(processes=False, dashboard_address=None) as client:
+    # Schedulers and workers serve HTTP even without a dashboard, by default on every interface.
+    loopback = {
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with distributed.Client(processes=False, dashboard_address=None, **loopback) as client:
         yield client
 
 
@@ -67,13 +72,33 @@ class Chunks:
         ]
 
 
-def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
+def _as_array(series: Any) -> Any:
+    with warnings.catch_warnings():  # labels are meant to become objects
+        warnings.filterwarnings("ignore", ".*converting pandas extension dtypes")
+        return series.to_dask_array()
+
+
+def _persisted(values: list[Any]) -> list[Any]:
+    """X and its vectors, computed together so that steps which they share, such as a shuffle, agree.
+
+    Dask computes frames and arrays apart, so an array X takes its vectors as arrays.
+    """
     import dask
+
+    if hasattr(values[0], "chunks"):
+        values = [_as_array(value) if hasattr(value, "to_dask_array") else value for value in values]
+    for mark in ("chunks", "to_dask_array"):
+        places = [i for i, value in enumerate(values) if is_collection(value) and hasattr(value, mark)]
+        done = dict(zip(places, dask.persist(*(values[i] for i in places)), strict=True))
+        values = [done.get(i, value) for i, value in enumerate(values)]
+    return values
+
+
+def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
     import dask.array as da
     from distributed import futures_of
 
-    # Computed together, so that steps which they share, such as a shuffle, give them the same rows.
-    X, y, weights = dask.persist(whole_rows(X), y, weights, traverse=False)
+    X, y, weights = _persisted([whole_rows(X), y, weights])
 
     def chunk_futures(collection: Any) -> list[Any]:
         return sorted(futures_of(collection), key=lambda future: future.key[1:])
@@ -90,9 +115,7 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
         if vector is None or np.isscalar(vector):
             return [vector] * len(sizes)
         if hasattr(vector, "to_dask_array"):
-            with warnings.catch_warnings():  # labels are meant to become objects
-                warnings.filterwarnings("ignore", ".*converting pandas extension dtypes")
-                vector = vector.to_dask_array(lengths=True)
+            vector = _as_array(vector)
         elif not is_collection(vector):
             vector = da.from_array(np.asarray(vector), chunks=-1, name=False)
         if np.isnan(vector.shape[0]):

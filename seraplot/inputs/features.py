@@ -27,6 +27,8 @@ def read_features(X: Any) -> Features:
     """Check everything about X but its values, which the first pass over it checks."""
     located = locate(X)
     array, backend = located.value, located.backend
+    if hasattr(array, "iloc") and array.ndim == 2 and _is_sparse_frame(array):
+        array = array.sparse.to_coo()
     is_sparse = not isinstance(array, np.ndarray) and hasattr(array, "tocsr")
     if backend is CPU and not is_sparse:
         array = _host_array(array)
@@ -52,17 +54,11 @@ def _host_array(X: Any) -> np.ndarray:
     names = getattr(X, "columns", None)
     if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
         X = np.ma.filled(X.astype(float), np.nan)
+    if hasattr(X, "columns") and hasattr(X, "dtypes"):
+        _check_columns(X)
     if hasattr(X, "iloc") and X.ndim == 2 and not _is_plain_frame(X):
-        for name, dtype in X.dtypes.items():
-            if (
-                getattr(dtype, "categories", np.empty(0)).dtype.kind not in "biuf"
-                or dtype.kind not in "biufO"
-            ):
-                raise TypeError(
-                    f"X must hold numbers, but its column {name!r} is of type {dtype}. Encode it."
-                )
         X = X.to_numpy(
-            dtype=object if any(dtype.kind == "O" for dtype in X.dtypes) else float, na_value=np.nan
+            dtype=object if any(dtype.kind in "Oc" for dtype in X.dtypes) else float, na_value=np.nan
         )
     try:
         array = np.asarray(X)
@@ -75,6 +71,22 @@ def _host_array(X: Any) -> np.ndarray:
             place = f"row {row}, column {column if names is None else names[column]!r}"
             raise ValueError(f"X must hold numbers, but has the text {value!r} at {place}. Encode it.")
     return check_array(array, dtype=float, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+
+
+def _check_columns(frame: Any) -> None:
+    """Refuse dates, which would silently become counts of some unit, and categories that are not numbers."""
+    dtypes = list(frame.dtypes)
+    for dtype in set(dtypes):
+        is_temporal = (
+            dtype.is_temporal() if hasattr(dtype, "is_temporal") else dtype.kind in "Mm"
+        )  # Polars, or pandas
+        if is_temporal or (hasattr(dtype, "ordered") and dtype.categories.dtype.kind not in "biuf"):
+            name = frame.columns[dtypes.index(dtype)]
+            raise TypeError(f"X must hold numbers, but its column {name!r} is of type {dtype}. Encode it.")
+
+
+def _is_sparse_frame(frame: Any) -> bool:
+    return bool(frame.shape[1]) and all(getattr(dtype, "fill_value", None) == 0 for dtype in frame.dtypes)
 
 
 def _is_plain_frame(frame: Any) -> bool:

@@ -50,13 +50,9 @@ def read_vector(values: Any, name: str, n_rows: int) -> Vector:
         if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
             raise ValueError(f"{name} has masked values. Drop or fill those rows.")
         array = np.asarray(array)
-        # NumPy would turn a list's numbers, NaN among them, into text beside its strings.
+        # NumPy would turn a list's numbers, NaN and enum members into text beside its strings.
         if array.dtype.kind == "U" and isinstance(values, list | tuple) and array.ndim == 1:
-            array = (
-                array
-                if all(issubclass(kind, str) for kind in set(map(type, values)))
-                else np.array(values, object)
-            )
+            array = array if set(map(type, values)) <= {str, np.str_} else np.array(values, object)
     if name == "y" and array.ndim == 2 and array.shape[1] == 1:
         message = "A column-vector y was passed when a 1d array was expected. It is read as y.ravel()."
         warnings.warn(message, DataConversionWarning, stacklevel=2)

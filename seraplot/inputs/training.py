@@ -10,11 +10,16 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
+from seraplot.data.census import MAX_MAGNITUDE
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 from seraplot.inputs import dask_input
 from seraplot.inputs.table import Table, local_dataset, read_table
 from seraplot.inputs.targets import Labels
+
+
+class NoWeightError(ValueError):
+    """No row counts."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +100,14 @@ def _summarise(table: Table) -> _Summary:
 def _agreed_classes(
     summaries: list[_Summary], declared: np.ndarray | None, class_weight: dict[Any, float] | None
 ) -> np.ndarray | None:
-    if not sum(summary.weight for summary in summaries) > 0:
-        raise ValueError("All sample weights are zero; sample_weight must hold at least one non-zero number.")
+    if 0 < (weight := sum(summary.weight for summary in summaries)) < 1 / MAX_MAGNITUDE:
+        raise ValueError(
+            f"sample_weight sums to {weight:.3g}, below the supported {1 / MAX_MAGNITUDE:.0e}. Rescale it."
+        )
+    if not weight:
+        raise NoWeightError(
+            "All sample weights are zero; sample_weight must hold at least one non-zero number."
+        )
     if len({summary.layout for summary in summaries}) > 1:
         raise ValueError(
             "The chunks of X must all have the same number of columns, and be all dense or all sparse."

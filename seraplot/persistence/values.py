@@ -40,7 +40,7 @@ def encode(value: Any) -> Any:
             return {tag: write(value)}
     raise TypeError(
         f"A model file cannot hold {value!r}, of type {type(value).__name__}. "
-        "Use numbers, strings or dates as labels, or pickle the model."
+        "Use numbers, strings or dates as labels."
     )
 
 

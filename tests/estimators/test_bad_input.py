@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse
 from support import CLASSIFIERS, ESTIMATORS, problem
@@ -62,6 +63,8 @@ def assert_refused(model, message, *args, **kwargs):
         (spoiled(X, "tall", object), Y, None, "text 'tall' at row 7, column 2"),
         (pd.DataFrame({"a": Y, "city": "Oslo"}), Y, None, "city"),
         (pd.DataFrame({"a": Y, "day": pd.Timestamp("2020")}), Y, None, "column 'day'"),
+        (pl.DataFrame({"a": Y, "day": Y}).cast({"day": pl.Date}), Y, None, "column 'day'"),
+        (X, Y, 1e-310 * (Y + 1), "sample_weight sums to"),
         (X + 1j, Y, None, "omplex"),
         (X, Y + 1j, None, "omplex"),
     ],

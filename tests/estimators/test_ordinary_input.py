@@ -1,5 +1,7 @@
 """Input as users have it gives the result of clean input."""
 
+import enum
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -9,6 +11,7 @@ from sklearn.exceptions import DataConversionWarning
 from support import CLASSIFIERS, ESTIMATORS, REGRESSORS, assert_same_objective, objective, problem, promise
 
 import seraplot as sp
+from seraplot.inputs.features import read_features
 
 
 def read_only(X):
@@ -223,3 +226,26 @@ def test_float32_beyond_the_range_of_its_squares(kind):
     X = (1e25 * X).astype(np.float32)
     strength = {"c": 1e-50} if kind is sp.LinearSVR else {"alpha": 1e46}
     assert kind(**strength).fit(X, y).score(X, y) > 0.7
+
+
+def test_enum_labels_stay_apart():
+    Pet = enum.Enum("Pet", {"cat1": "aaaa", "cat2": "bbbb", "dog": "cccc"}, type=str)
+    assert sp.LinearSVC().fit(np.eye(3), list(Pet)).predict(np.eye(3)).tolist() == list(Pet)
+
+
+def test_dates_in_nanoseconds_stay_dates():
+    days = np.array(["2020-01-01", "2020-01-02"], "M8[ns]")
+    model = sp.SGDClassifier(output_type="list").fit(np.eye(2), days, "run")
+    assert model.predict(np.eye(2)) == model.classes_ == days.astype("M8[us]").tolist()
+    with pytest.raises(ValueError, match="labels such as"):
+        model.score(np.eye(2), [0, 1])
+
+
+def test_sparse_frame_stays_sparse():
+    frame = pd.DataFrame(np.eye(4)).astype(pd.SparseDtype(float, 0))
+    assert read_features(frame).matrix.stored == 4
+
+
+def test_numpy_scalars_as_parameters():
+    model = sp.LinearSVC(c=np.float32(2), max_iter=np.int8(9), fit_intercept=np.True_)
+    assert model.fit(*problem(sp.LinearSVC)).C_ == 2

@@ -96,3 +96,29 @@ def test_bad_chunks_leave_the_model_as_it_was():
         with pytest.raises(ValueError, match=message):
             model.partial_fit(*chunk)
     assert pickle.dumps(model) == before
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "log_loss"])
+def test_rare_class(loss):
+    X, t = problem(sp.SGDRegressor, n=100_000, p=10, noise=0.3)
+    y = t > np.quantile(t, 0.99)
+    model = stream(sp.SGDClassifier(loss=loss), X, y, 1000)
+    assert objective(model, X, y) <= 1.05 * objective(sp.SGDClassifier(loss=loss).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("change", [{"alpha": 10.0}, {"loss": "huber"}, {"fit_intercept": False}])
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_parameters_change_between_chunks(change, is_undone):
+    X, y = problem(sp.SGDRegressor, n=30_000)
+    y, changed = y + 100, sp.SGDRegressor(**change).get_params()
+    first, second = (changed, sp.SGDRegressor().get_params())[:: 1 if is_undone else -1]
+    model = stream(stream(sp.SGDRegressor(**first), X, y, 1000).set_params(**second), X, y, 1000)
+    assert model.t_ == 2 * len(y) and (model.fit_intercept or model.intercept_ == 0)
+    assert objective(model, X, y) <= 1.05 * objective(sp.SGDRegressor(**second).fit(X, y), X, y)
+
+
+def test_chunk_without_weight_changes_nothing():
+    X, y = raw(sp.SGDRegressor, 50)
+    model = stream(sp.SGDRegressor(), X, y, 50)
+    before = pickle.dumps(model)
+    assert pickle.dumps(model.partial_fit(X, y, sample_weight=0 * y)) == before

@@ -18,7 +18,8 @@ UNEVEN = (5, 0, 9000, 995, 0, 6000, 4000)
 
 @pytest.fixture(scope="module")
 def client():
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    loopback = {"host": "127.0.0.1", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with Client(n_workers=2, threads_per_worker=1, dashboard_address=None, **loopback) as client:
         yield client
 
 
@@ -124,3 +125,17 @@ def test_errors_name_the_row_of_the_whole(client):
     X[12_345, 2] = np.nan
     with pytest.raises(ValueError, match="NaN at row 12345, column 2"):
         sp.LinearSVC().fit(da.from_array(X, chunks=(3000, -1)), y)
+
+
+@pytest.mark.parametrize("kinds", ["frame array series", "array series array", "array series series"])
+def test_frames_and_arrays_mix(kinds, client):
+    X, y = problem(sp.LinearSVR, n=3000)
+    weights = np.linspace(1, 2, len(y))
+    frame = dd.from_pandas(pd.DataFrame(X).add_prefix("x").assign(y=y, weight=weights), npartitions=3)
+    columns = frame[frame.columns[:-2]], frame.y, frame.weight
+    lazy = [
+        part.values if kind == "array" else part for part, kind in zip(columns, kinds.split(), strict=True)
+    ]
+    assert_same_objective(sp.LinearSVR().fit(*lazy), sp.LinearSVR().fit(X, y, weights), X, y, weights)
+    with pytest.raises(TypeError, match="partial_fit takes chunks that are in memory"):
+        sp.SGDRegressor().partial_fit(*lazy)

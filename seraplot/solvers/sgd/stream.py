@@ -29,13 +29,15 @@ _ALWAYS_FULL = 128
 _LEAST_QUOTA, _MOST_QUOTA = 1500, 5000
 # Every row lends the metric this share of the curvature that it would have on the margin, or the share
 # that this many rows are of those seen.
-_LEAST_CURVATURE, _PRIOR_ROWS = 0.002, 150
+_LEAST_CURVATURE, _PRIOR_ROWS = 0.0005, 40
 # In the metric, the L2 penalty counts as this many rows, or this many times itself if that is less.
 _PENALTY_ROWS, _PENALTY_FACTOR = 5.0, 100.0
 # Steps keep their full length for this many batches.
 _SETTLING_BATCHES = 3
 _LARGE_BATCH = 1024
 _ATTEMPTS = 6
+# A chunk of this many rows tells enough to narrow the width, or to find the metric this much too stiff.
+_MEASURABLE_ROWS, _TOO_STIFF = 100, 1.5
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,13 @@ def pose(data: Dataset, loss: Loss, penalty: Penalty, fit_intercept: bool) -> Pr
 
 
 def start(data: Dataset, problem: Problem, precondition: bool) -> Stream:
-    # A chunk of one class says nothing of the odds, and the textbook rule starts from zero.
-    is_centred = problem.fit_intercept and precondition and not problem.loss.classifies
-    model = baseline(data, problem.loss, is_centred).model(data)
-    return Stream(model, model, 0, 0.0)
+    """From the first chunk's constant model, or from zero as the textbook rule does."""
+    constant = baseline(data, problem.loss, False)
+    if problem.fit_intercept and precondition:
+        # One more row of each side, since a small chunk says little of the odds.
+        mean = constant.mean * (data.n_rows / (data.n_rows + 2) if problem.loss.classifies else 1.0)
+        constant = replace(constant, intercept=problem.loss.constant(mean))
+    return Stream(constant.model(data), constant.model(data), 0, 0.0)
 
 
 def default_batch_size(data: Dataset, stream: Stream) -> int:
@@ -76,15 +81,16 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
     typical = before if stream.objective is None else stream.objective + recent * (before - stream.objective)
     maturity = min(1.0, _SETTLING_BATCHES * max(options.batch_size, 4 * min(data.n_columns, 100)) / rows_seen)
     width = (
-        widest(problem, np.minimum(typical, 3 * before) if n_rows > 100 else typical) * 0.5 * maturity**0.25
+        widest(problem, np.minimum(typical, 3 * before) if n_rows > _MEASURABLE_ROWS else typical)
+        * 0.5
+        * maturity**0.45
     )
     smooth = (
         problem.loss.smoothed(backend, backend.asarray(width[:, None]))
         if options.precondition
         else problem.loss
     )
-    quota = _quota(data)
-    is_stale = stream.rows_measured < quota * (1 + math.log2(max(1.0, rows_seen / quota)))
+    is_stale = options.precondition and _is_stale(data, problem, smooth, stream, scores)
 
     gain, model, after, failed = np.ones(data.n_outputs), stream.model, before, np.ones(data.n_outputs, bool)
     for attempt in range(_ATTEMPTS):
@@ -148,14 +154,35 @@ def _quota(data: Dataset) -> int:
     return min(max(curvatures.sample_size(data), _LEAST_QUOTA), _MOST_QUOTA)
 
 
+def _is_stale(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array) -> bool:
+    """Whether this chunk's curvature should be measured."""
+    quota = _quota(data)
+    due = quota * (1 + math.log2(max(1.0, (stream.rows_seen + data.n_rows) / quota)))
+    if stream.curvature is None or stream.rows_measured < due:
+        return True
+    if problem.loss.is_quadratic or data.n_rows <= _MEASURABLE_ROWS:
+        return False
+    # As a model sharpens, fewer rows are curved, and a metric that remembers more holds it back.
+    mass = problem.cost * data.sum(_mass, smooth, state=scores) + _least(stream, data) * smooth.peak_curvature
+    return bool(data.backend.xp.any(stream.curvature.mass[:, None] > _TOO_STIFF * mass))
+
+
+def _least(stream: Stream, data: Dataset) -> float:
+    """The share of the peak curvature that every row gets: a young model tells little of which have it."""
+    return min(0.5, max(_LEAST_CURVATURE, _PRIOR_ROWS / (stream.rows_seen + data.n_rows)))
+
+
+def _mass(partition: Partition, scores: Array, smooth: Loss) -> Array:
+    own = smooth.curvature(partition.backend, scores, partition.targets())
+    return partition.backend.xp.sum(partition.weighted(own), axis=1, keepdims=True)
+
+
 def _measured(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array) -> Stream:
     """The stream with this chunk's curvature blended into its own."""
     backend, quota, old = data.backend, _quota(data), stream.curvature
     is_affordable = data.n_columns <= max(_ALWAYS_FULL, 4 * data.n_rows) and curvatures.fits_full(data)
     full, count = is_affordable if old is None else old.is_full, min(data.n_rows, quota)
-    # A young model tells little of which rows will be curved.
-    least = min(0.5, max(_LEAST_CURVATURE, _PRIOR_ROWS / (stream.rows_seen + data.n_rows)))
-    args = (smooth, least, count / data.n_rows, full, problem.fit_intercept, problem.cost)
+    args = (smooth, _least(stream, data), count / data.n_rows, full, problem.fit_intercept, problem.cost)
     new = curvatures.merged(backend, data.map(_curvature, *args, state=scores))
     if old is not None:
         share = backend.zeros(data.n_outputs) + count / (count + min(stream.rows_measured, quota))
