@@ -132,7 +132,7 @@ def test_frames_and_arrays_mix(kinds, client):
     X, y = problem(sp.LinearSVR, n=3000)
     weights = np.linspace(1, 2, len(y))
     frame = dd.from_pandas(pd.DataFrame(X).add_prefix("x").assign(y=y, weight=weights), npartitions=3)
-    columns = frame[frame.columns[:-2]], frame.y, frame.weight
+    columns = frame[list(frame.columns[:-2])], frame.y, frame.weight
     lazy = [
         part.values if kind == "array" else part for part, kind in zip(columns, kinds.split(), strict=True)
     ]

@@ -33,7 +33,7 @@ _LEAST_CURVATURE, _PRIOR_ROWS = 0.0005, 40
 # In the metric, the L2 penalty counts as this many rows, or this many times itself if that is less.
 _PENALTY_ROWS, _PENALTY_FACTOR = 5.0, 100.0
 # Steps keep their full length for this many batches.
-_SETTLING_BATCHES = 3
+_SETTLING_BATCHES = 5
 _LARGE_BATCH = 1024
 _ATTEMPTS = 6
 # A chunk of this many rows tells enough to narrow the width, or to find the metric this much too stiff.
@@ -83,7 +83,7 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
     width = (
         widest(problem, np.minimum(typical, 3 * before) if n_rows > _MEASURABLE_ROWS else typical)
         * 0.5
-        * maturity**0.45
+        * maturity**0.25
     )
     smooth = (
         problem.loss.smoothed(backend, backend.asarray(width[:, None]))

@@ -43,7 +43,9 @@ def assessed(state: State, expansion: Expansion, options: Options, tol: float | 
     scale = np.maximum(state.objective, problem.floor)
 
     def at_distance(fall: np.ndarray) -> State:
-        distance = rounding + fall - (state.reached - state.objective)
+        # The best model is nearer than the current one, but the two parts of the estimate also interact.
+        lead = np.fmax(state.reached - state.objective - np.sqrt(abs(rounding * fall)), 0.0)
+        distance = rounding + fall - lead
         # No objective is negative. Nor is a distance, so an estimate that says so is not believed.
         estimate = (
             np.where(
