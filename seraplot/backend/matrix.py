@@ -9,7 +9,7 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from seraplot.backend.base import Array, Backend
 
@@ -228,6 +228,16 @@ class Csr(Matrix):
     def row_gram(self, centre: Array) -> Array:
         lean = self.scores(centre) - 0.5 * (centre @ centre)
         return (self.array @ self._transposed).toarray() - lean[:, None] - lean
+
+    def column_counts(self) -> Array:
+        """How many entries each column stores."""
+        backend, ones = self.backend, self.backend.xp.ones_like
+
+        def count(start: int, stop: int) -> Array:
+            rows = cast(Csr, self.rows(start, stop))
+            return rows._with_values(ones(rows.array.data)).combine(backend.zeros(stop - start) + 1.0)
+
+        return self._sum_over(count, self._copies)
 
     def _with_values(self, values: Array) -> "Csr":
         matrix = copy.copy(

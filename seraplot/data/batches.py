@@ -88,6 +88,10 @@ def _plan(partition: Partition, size: int, seed: int | None) -> tuple[list[slice
     ):
         return [slice(start, stop) for start, stop in spans(n_rows, count)], 1
     length = max(1, size // _RUNS_PER_BATCH)
+    if (
+        partition.source.matrix.is_sparse and not partition.backend.accelerated
+    ):  # it is copied row by row anyway
+        length = min(length, 2)
     rng = np.random.default_rng([seed, partition.first_row])
     n_runs, windows = n_rows // length, [np.arange(n_rows // length)]
     if partition.source.on_disk:
@@ -100,11 +104,8 @@ def _plan(partition: Partition, size: int, seed: int | None) -> tuple[list[slice
     together = -(-count // len(windows))
     for runs in windows:
         # Each batch is dealt one run of every few, so that it spans whatever the rows are sorted by.
-        dealt = rng.permuted(np.tile(np.arange(together), (-(-len(runs) // together), 1)), axis=1).ravel()[
-            : len(runs)
-        ]
-        hands = np.split(runs[np.argsort(dealt, kind="stable")], np.cumsum(np.bincount(dealt))[:-1])
-        plan += [_Runs(hand, length) for hand in hands if len(hand)]
+        padded = np.pad(runs, (0, -len(runs) % together), constant_values=-1).reshape(-1, together)
+        plan += [_Runs(hand[hand >= 0], length) for hand in rng.permuted(padded, axis=1).T if hand.max() >= 0]
     if n_rows % length:
         plan.append(slice(n_runs * length, n_rows))
     return plan, together if len(windows) > 1 else 1

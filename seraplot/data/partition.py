@@ -9,7 +9,7 @@ from seraplot.backend.matrix import spans
 from seraplot.data.source import Source
 
 _GOLDEN_RATIO = 0.6180339887498949
-_STRETCH_VALUES = 2**15
+_STRETCH_VALUES = 2**16
 
 
 @dataclass(frozen=True)

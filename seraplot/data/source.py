@@ -11,6 +11,8 @@ from seraplot.backend.matrix import Dense, Matrix, spans, stacked
 # A CPU chunk stays in cache between the two products of a pass.
 _CACHED_ENTRIES = 2**19
 _CACHED_ROWS = 2**15
+# Threads cost more than they save on data this small.
+_UNCUT_ENTRIES = 2**21
 # A chunk that is converted or uploaded is a temporary copy of at most this many entries.
 _COPIED_ENTRIES = 2**25
 
@@ -40,8 +42,8 @@ class Source:
 
     def over_chunks(self, function: Callable[[Matrix, slice], Result]) -> list[Result]:
         """`function(chunk, rows)` for consecutive chunks that cover X."""
-        if self.matrix.stored <= _CACHED_ROWS and not self.is_streamed:
-            return [function(self._convert(self.matrix), slice(0, self.matrix.n_rows))]
+        if self.matrix.stored <= _UNCUT_ENTRIES and self.is_direct:
+            return [function(self.matrix, slice(0, self.matrix.n_rows))]
         if self.is_streamed:
             loaded = self.read(lambda chunk: chunk[0], self._chunks)
             return [function(X, rows) for X, (_, rows) in zip(loaded, self._chunks, strict=True)]

@@ -90,7 +90,9 @@ class Expansion:
         share = quota / data.n_rows if self._is_sampled else 1.0
         args = (self.active.tolist(), share, curvatures.fits_full(data), problem.fit_intercept, problem.cost)
         curvature = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
-        damping = curvatures.sampling_damping(data.n_columns, quota) * (self.curved > quota)
+        damping = (
+            curvatures.sampling_damping(data.n_columns, quota) * (self.curved > quota) * curvature.is_full
+        )
         return Metric(
             backend,
             curvature,

@@ -1,6 +1,7 @@
 """The metric that turns a gradient into a direction: the inverse of a full or diagonal Hessian."""
 
 import functools
+from collections.abc import Callable
 
 from seraplot.backend.base import Array, Backend
 from seraplot.solvers.primal.curvature import Curvature
@@ -10,13 +11,15 @@ from seraplot.solvers.searches import TINY
 # Keeps round-off in the gradient from moving duplicated and constant columns far, where no penalty does.
 _RIDGE = {True: 1e-6, False: 1e-12}  # keyed by single precision
 _PENALISED_RIDGE = 1e-14
+# From here a CPU keeps a factor for each output, which costs a third of an inverse.
+_FACTORISED_COLUMNS = 128
 
 
 class Metric:
     """Acts on centred gradients, those of the model `w·(x − mean) + b`, in which w and b do not interact.
 
-    `damping` (K, 1) adds that share of the diagonal, for a Hessian that is only known from a sample.
-    A full metric is inverted for the `active` outputs alone, and does not move the others.
+    `damping` adds that share of the diagonal, for a Hessian or a gradient that is known from a sample.
+    A full metric need only be right for the `active` outputs.
     """
 
     def __init__(
@@ -33,7 +36,7 @@ class Metric:
         spread = curvature.diagonal(backend)
         l2 = problem.penalty.l2
         ridge = _PENALISED_RIDGE if l2 else _RIDGE[single]
-        self._extra = (ridge + damping) * spread + l2 if curvature.is_full else l2
+        self._extra = (ridge * curvature.is_full + damping) * spread + l2
         self.flat: Array = 0.0
         if not l2:  # a column that no row curves still gets a finite step, for the line search to shorten
             least = ridge * curvature.mass[:, None] * (self.mean * self.mean)
@@ -43,7 +46,7 @@ class Metric:
         self.intercept_gain = float(problem.fit_intercept) / (
             curvature.mass + backend.floats(curvature.mass < TINY)
         )
-        self._inverse: Array = None
+        self._solve: Callable[[Array], Array] | None = None
 
     @functools.cached_property
     def dimension(self) -> float:
@@ -62,11 +65,9 @@ class Metric:
     def solve(self, centred: Array) -> Array:
         if not self.curvature.is_full:
             return centred / self.diagonal
-        if self._inverse is None:
-            self._inverse = self._invert()
-        if self._inverse.shape[0] == 1:
-            return centred @ self._inverse[0, ...]
-        return (self._inverse @ centred[:, :, None])[:, :, 0]
+        if self._solve is None:
+            self._solve = self._factorised()
+        return self._solve(centred)
 
     def product(self, dw: Array) -> Array:
         """The inverse of `solve`, for a full metric."""
@@ -74,26 +75,35 @@ class Metric:
 
     def solve_on(self, free: Array, right: Array) -> Array:
         """`solve` for a full metric, on the coefficients where `free` is 1. The others stay at zero."""
-        xp, scale = self.backend.xp, free / self.backend.xp.sqrt(self.diagonal)
-        eye = self.backend.eye(scale.shape[1])
-        system = xp.where(eye > 0.0, eye, self.curvature.spread * (scale[:, :, None] * scale[:, None, :]))
-        return scale * self.backend.solver(system)(scale * right)
+        (matrices, scale), eye = self._scaled(slice(None)), self.backend.eye(right.shape[1])
+        system = self.backend.xp.where(eye > 0.0, eye, matrices * (free[:, :, None] * free[:, None, :]))
+        return free * scale * self.backend.solver(system)(scale * right)
 
-    def _invert(self) -> Array:
-        backend, xp = self.backend, self.backend.xp
-        count, p = self.diagonal.shape
-        eye = backend.eye(p)
+    def _scaled(self, outputs: slice) -> tuple[Array, Array]:
+        """The matrices scaled to a unit diagonal, which frees them of the columns' units, and that scale."""
+        xp, eye = self.backend.xp, self.backend.eye(self.diagonal.shape[1])
+        scale = 1.0 / xp.sqrt(self.diagonal[outputs, :])
+        return xp.where(
+            eye > 0.0, eye, self.curvature.spread[outputs, ...] * (scale[:, :, None] * scale[:, None, :])
+        ), scale
 
-        def invert(outputs: slice) -> Array:
-            if self._active is not None and not any(self._active[outputs]):
-                return 0.0 * eye[None, ...]
-            # Scaled to a unit diagonal, the factorisation does not depend on the columns' units.
-            scale = 1.0 / xp.sqrt(self.diagonal[outputs, :])
-            outer = scale[:, :, None] * scale[:, None, :]
-            return (
-                backend.inverse(xp.where(eye > 0.0, eye, self.curvature.spread[outputs, ...] * outer)) * outer
+    def _factorised(self) -> Callable[[Array], Array]:
+        backend, (count, p) = self.backend, self.diagonal.shape
+        if count == 1 or backend.accelerated or p < _FACTORISED_COLUMNS:
+            matrices, scale = self._scaled(slice(None))
+            inverse = backend.inverse(matrices) * (scale[:, :, None] * scale[:, None, :])
+            return lambda right: (
+                right @ inverse[0, ...] if count == 1 else (inverse @ right[:, :, None])[:, :, 0]
             )
 
-        if count == 1 or backend.accelerated or p < 64:
-            return invert(slice(None))
-        return xp.concat(backend.map(invert, [slice(k, k + 1) for k in range(count)]))
+        def factorise(k: int) -> Callable[[Array], Array]:
+            if self._active is not None and not self._active[k]:
+                return lambda right: 0.0 * right
+            matrix, scale = self._scaled(slice(k, k + 1))
+            solve = backend.solver(matrix)
+            return lambda right: scale * solve(scale * right)
+
+        solvers = backend.map(factorise, range(count))
+        return lambda right: backend.xp.concat(
+            [solve(right[k : k + 1, :]) for k, solve in enumerate(solvers)]
+        )

@@ -1,10 +1,12 @@
 """One epoch of minibatch steps over all partitions, which take their own steps and are then averaged."""
 
 from seraplot.backend.base import Array
-from seraplot.data.dataset import Dataset
+from seraplot.backend.matrix import Csr, Matrix
+from seraplot.data.dataset import Dataset, summed
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.solvers.primal import curvature as curvatures
+from seraplot.solvers.primal.curvature import Curvature
 from seraplot.solvers.primal.expansion import Expansion
 from seraplot.solvers.primal.metric import Metric
 from seraplot.solvers.problem import Model, Problem
@@ -12,6 +14,7 @@ from seraplot.solvers.sgd.state import Options, State
 from seraplot.solvers.sgd.steps import Preconditioner, Sweep, sweep_anchored, sweep_rows
 
 _STEPS_PER_EPOCH = {False: 14, True: 5}  # keyed by whether the device is an accelerator
+_RARE_DAMPING = 2.0
 _LONGEST_STEP = 0.8
 
 
@@ -44,11 +47,12 @@ def minibatch_epoch(
 ) -> Model:
     preconditioner = None
     if options.precondition:
-        metric = (
-            _first_metric(data, problem, smooth, state.model)
-            if is_cold or not expansion
-            else expansion.metric
-        )
+        if is_cold or expansion is None:
+            metric = _metric(
+                data, problem, options.batch_size, _first_curvature(data, problem, smooth, state.model)
+            )
+        else:
+            metric = expansion.metric
         anchor = Model(expansion.loss_gw, expansion.gb) if expansion else None
         preconditioner = Preconditioner(metric, _LONGEST_STEP, anchor)
     sweep = Sweep(
@@ -68,18 +72,35 @@ def minibatch_epoch(
     return Model(w / data.n_rows, b / data.n_rows)
 
 
-def _first_metric(data: Dataset, problem: Problem, smooth: Loss, model: Model) -> Metric:
+def _metric(data: Dataset, problem: Problem, size: int, curvature: Curvature) -> Metric:
+    """The metric of a first epoch, whose batches of `size` rows have no full gradient to lean on."""
+    damping: Array = 0.0
+    if curvature.is_full:
+        damping = curvatures.sampling_damping(data.n_columns, min(curvatures.sample_size(data), data.n_rows))
+    elif data.is_sparse:
+        # A rare column is in few rows of a batch, and all the rare columns of a row move for its sake.
+        damping = _RARE_DAMPING * data.stored / size / (data.sum(_column_counts) + 1.0)
+    return Metric(data.backend, curvature, problem, data.is_single, damping)
+
+
+def _column_counts(partition: Partition) -> Array:
+    def counts(X: Matrix, _: slice) -> Array:
+        assert isinstance(X, Csr)
+        return X.column_counts()
+
+    return summed(partition.source.over_chunks(counts))
+
+
+def _first_curvature(data: Dataset, problem: Problem, smooth: Loss, model: Model) -> Curvature:
     """At a constant model all rows are curved alike, so one covariance serves every output."""
-    backend, quota = data.backend, curvatures.sample_size(data)
-    share, full = min(1.0, quota / data.n_rows), curvatures.fits_full(data)
+    share, full = min(1.0, curvatures.sample_size(data) / data.n_rows), curvatures.fits_full(data)
     parts = data.map(_plain_curvature, smooth, model.b, share, full, problem.fit_intercept, problem.cost)
-    damping = curvatures.sampling_damping(data.n_columns, min(quota, data.n_rows))
-    return Metric(backend, curvatures.merged(backend, parts), problem, data.is_single, damping)
+    return curvatures.merged(data.backend, parts)
 
 
 def _plain_curvature(
     partition: Partition, smooth: Loss, b: Array, share: float, full: bool, centred: bool, cost: float
-) -> curvatures.Curvature:
+) -> Curvature:
     backend, xp = partition.backend, partition.backend.xp
     rows = slice(0, partition.n_rows, max(1, partition.n_rows // 1009))
     t = partition.targets(rows)

@@ -145,7 +145,7 @@ def _metric(data: Dataset, problem: Problem, stream: Stream) -> Metric:
     cautious = replace(
         problem, penalty=Penalty(max(l2, min(_PENALTY_FACTOR * l2, _PENALTY_ROWS / stream.rows_measured)))
     )
-    damping = curvatures.sampling_damping(data.n_columns, stream.rows_measured)
+    damping = curvatures.sampling_damping(data.n_columns, stream.rows_measured) * stream.curvature.is_full
     return Metric(data.backend, stream.curvature, cautious, data.is_single, damping)
 
 

@@ -15,6 +15,7 @@ from seraplot.solvers.svm.block import Block, Point
 _ROUND_ACCURACY, _ROUND_STEPS = 0.1, 30
 _DIRECT_SIZE = {False: 1000, True: 300}  # keyed by sparsity; larger systems go to conjugate gradients
 _CG_LIMIT = {False: 300, True: 40}  # keyed by Backend.accelerated, which runs every loop to its end
+_UPDATED_ENTRIES, _UPDATED_SHARE = 2**18, 0.15
 _LINE_TRIALS = {False: 25, True: 5}
 
 
@@ -24,12 +25,13 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
     w, b, anchor = start.w, start.b, start.beta
     box, residuals = block.cost, block.residuals(w, b)
     # Scaled by the box, a row with weight 2 acts as two rows.
-    sharpness, steps = 1.0 / width, 0
+    sharpness, steps, sums, summed_beta = 1.0 / width, 0, None, None
     while sharpness * width < 1e16:
         sigma = sharpness * box
         values = anchor + sigma * residuals
         beta = block.clipped(values, sigma)
-        gw, gb = w - block.v - X.combine(beta), -(block.s + xp.sum(beta)) * float(block.has_intercept)
+        sums, summed_beta = _combined(block, beta, sums, summed_beta), beta
+        gw, gb = w - block.v - sums, -(block.s + xp.sum(beta)) * float(block.has_intercept)
         centred, loss, moved = gw - gb * block.mean, block.loss(residuals), beta - anchor
         box_gap = loss - block.own_terms(beta, residuals)
         free = (beta > block.lo) & (beta < block.hi)
@@ -38,8 +40,8 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         dw, db = _direction(block, weights, gw, gb, sharpness)
         slope = gw @ dw + gb * db
         gap = box_gap + 0.5 * (centred @ centred) + xp.abs(gb) / sharpness
-        sums = backend.read(block.primal(w, b, loss), gap, -slope, (moved / sigma) @ moved).tolist()
-        primal, gap, promise, movement = sums
+        scalars = block.primal(w, b, loss), gap, -slope, (moved / sigma) @ moved
+        primal, gap, promise, movement = backend.read(*scalars).tolist()
         yield Point(w, b, beta, primal, gap)
 
         change = X.scores(dw) + db
@@ -58,6 +60,17 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
             anchor = block.clipped(values - step * push, sigma)
             sharpness *= 2.5 if steps <= 3 else 1.4 if steps <= 8 else 1.0  # the easier the round, the bolder
             steps = 0
+
+
+def _combined(block: Block, beta: Array, sums: Array, earlier: Array) -> Array:
+    """`Xᵀβ`, given the `sums` for an `earlier` β. Most rows rest at their bounds from step to step."""
+    backend, X = block.backend, block.X
+    if sums is None or backend.accelerated or X.stored < _UPDATED_ENTRIES:
+        return X.combine(beta)
+    rows = backend.where_true(beta != earlier)
+    if rows.shape[0] > _UPDATED_SHARE * X.n_rows:
+        return X.combine(beta)
+    return sums + X.take(rows).combine(backend.xp.take(beta, rows) - backend.xp.take(earlier, rows))
 
 
 def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: float) -> tuple[Array, Array]:

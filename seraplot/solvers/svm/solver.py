@@ -42,6 +42,8 @@ _LEAST_BLOCK = {False: 1000, True: 20_000}
 _WHOLE_SHARE, _SWEPT_ENTRIES = 1 / 3, 2**21
 # A model whose objective is this near the constant model's has nearly all of one class on its margin.
 _FLAT = 0.98
+# On a CPU, a smoothed step is cheaper than a block of this share of the rows and this many entries.
+_HEAVY_SHARE, _HEAVY_ENTRIES = 0.2, 2**21
 # The squared losses take primal Newton steps first with this many rows for each column, and this many steps.
 _PRIMAL_ROWS, _PRIMAL_STEPS = 20, 15
 
@@ -132,7 +134,12 @@ def _tall_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[P
     model, is_flat = (warm.model, False) if warm else _first_guess(data, task, sampled)
     size = _rows_in_doubt(data, task, sampled)
     doubt = 1.0 if is_flat else min(1.0, 2 * size / data.n_rows)
-    if (size <= room or most == 1) and not is_flat:
+    is_heavy = (
+        size > _HEAVY_SHARE * data.n_rows
+        and size * data.stored / data.n_rows > _HEAVY_ENTRIES
+        and not data.accelerated
+    )
+    if (size <= room or most == 1) and not (is_flat or is_heavy):
         for best in near_margin_iterations(data, task, best, model, size):  # noqa: B020
             yield best
         model, doubt = best.model, min(1.0, 4 * doubt)

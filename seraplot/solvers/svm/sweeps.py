@@ -25,7 +25,7 @@ _RETUNING = 2.0  # the most that the damping changes by in a round
 _REACH = 0.7  # coordinates go this share of the way, as their neighbours move too
 _INTERCEPT_GAIN, _LEAST_INTERCEPT_GAIN = 1.5, 0.3
 _LEAST_PARTS, _PART_ROWS, _ACCELERATED_PARTS = 4, 4000, 8
-_SWEEPS, _MOST_SWEEPS = 4, 30  # in a round over all rows, and over few
+_FIRST_SWEEPS, _SWEEPS, _MOST_SWEEPS = 2, 4, 30  # in the first round, in one over all rows, and over few
 _GATHERED_SHARE = 0.7  # more active rows than this are not worth copying
 
 
@@ -67,6 +67,8 @@ class _Sweeper:
         self.active: Array = None  # None for all rows
         self.residuals: Array = None
         self.reach: Array = None
+        self.shares: Array = None
+        self.is_off_centre = layout.basis is None and block.has_intercept
         self._views = [block.restricted(slice(*span)) for span in spans(m, self._part_count(m))]
 
     def round(self) -> Point:
@@ -75,11 +77,17 @@ class _Sweeper:
         damped_mean = gain * self.mean
         self_lean = self.mean @ damped_mean
         selections, blocks = self._partition()
-        leans = [rows.X.scores(damped_mean) for rows in blocks]
-        norms = [
-            xp.maximum(rows.X.square_scores(gain) - 2.0 * lean + self_lean, 0.0)
-            for rows, lean in zip(blocks, leans, strict=True)
-        ]
+        leans = [rows.X.scores(damped_mean) if self.is_off_centre else 0.0 * rows.t for rows in blocks]
+        typical = (gain @ self.energy) / self.mass + 1e-100
+        if (
+            self.shares is None
+        ):  # each row's squared length beside the typical one, which damping barely changes
+            norms = [
+                rows.X.square_scores(gain) - 2.0 * lean + self_lean
+                for rows, lean in zip(blocks, leans, strict=True)
+            ]
+            self.shares = xp.maximum(xp.concat(norms), 0.0) / typical
+        norms = [typical * backend.select(self.shares, selection) for selection in selections]
         # The intercept's counterpart of a column's gain.
         rho = xp.maximum(
             _LEAST_INTERCEPT_GAIN * xp.mean(norms[0]) / norms[0].shape[0],
@@ -92,7 +100,8 @@ class _Sweeper:
         ]
         before, reach = xp.concat([part.beta for part in parts]), xp.concat([part.reach for part in parts])
         w, level = self.w, self.level
-        for _ in range(int(min(_MOST_SWEEPS, _SWEEPS * (block.X.n_rows / before.shape[0]) ** 0.5))):
+        count = int(min(_MOST_SWEEPS, _SWEEPS * (block.X.n_rows / before.shape[0]) ** 0.5))
+        for _ in range(_FIRST_SWEEPS if self.residuals is None else count):
             self._sweep(parts, gain, damped_mean, self_lean, rho)
         beta = xp.concat([part.beta for part in parts])
         self.beta = beta if self.active is None else backend.put(self.beta, xp.concat(selections), beta)

@@ -12,8 +12,8 @@ from seraplot.solvers.svm.layout import Layout, arrange
 from seraplot.solvers.svm.newton import newton_steps
 from seraplot.solvers.svm.sweeps import sweep_rounds
 
-# The interior point comes first on an accelerator, and on a CPU while a step takes this few multiplications.
-_INTERIOR_WORK = 2**20
+# The interior point comes first on an accelerator, and on a CPU for so few multiplications and rows.
+_INTERIOR_WORK, _INTERIOR_ROWS = 2**20, 1200
 # It needs a dense copy of the block, of at most this many entries (keyed by Backend.accelerated).
 _INTERIOR_ENTRIES = {False: 2**26, True: 2**29}
 _INTERIOR_COLUMNS = 4096
@@ -39,7 +39,9 @@ def methods_for(n_rows: int, n_columns: int, is_sparse: bool, backend: Backend) 
     """The updates to try on a block of this shape, in order."""
     size, entries = min(n_rows, n_columns), n_rows * n_columns
     fits = entries <= _interior_entries(backend) and size <= _INTERIOR_COLUMNS
-    if fits and (backend.accelerated or entries * max(size, 24) <= _INTERIOR_WORK):
+    if fits and (
+        backend.accelerated or (entries * max(size, 24) <= _INTERIOR_WORK and n_rows <= _INTERIOR_ROWS)
+    ):
         return ["interior", "careful"]
     is_small = not is_sparse and (n_columns <= _NEWTON_COLUMNS or n_rows <= min(n_columns, _NEWTON_ROWS))
     return ["sweeps"] * (not is_small) + ["newton"] + ["interior", "careful"] * fits
