@@ -164,3 +164,9 @@ def test_no_penalty_is_least_squares():
     model = sp.SGDRegressor(penalty=None, alpha=10.0, tol=1e-8).fit(X, y)
     np.testing.assert_allclose(model.predict(X), X @ np.linalg.lstsq(X, y)[0], atol=1e-3)
     assert abs(model.coef_).max() < 10
+
+
+def test_one_far_row_among_four():
+    X, y = np.array([[-1e7], [-2.0], [1.0], [2.0]]), [0, 0, 1, 1]
+    model = sp.SGDClassifier(loss="log_loss").fit(X, y)
+    assert objective(model, X, y) <= objective(model, X, y, at=([5.0], 2.5))

@@ -101,3 +101,8 @@ def test_tolerance_below_float32_warns():
     X, y = problem(sp.LinearSVC)
     with pytest.warns(ConvergenceWarning, match="float32"):
         assert sp.LinearSVC(tol=1e-10).fit(X.astype(np.float32), y).dual_gap_ < 1e-6
+
+
+def test_tall_data_that_the_first_guess_fits_exactly():
+    X = 1e4 * np.random.default_rng(0).normal(size=(5000, 1)).astype(np.float32)
+    assert sp.LinearSVR().fit(X, 1e-4 * X[:, 0]).score(X, 1e-4 * X[:, 0]) > 0.99

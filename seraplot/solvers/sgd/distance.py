@@ -6,6 +6,7 @@ from seraplot.backend.base import Array
 from seraplot.data.partition import Partition
 from seraplot.objectives.penalty import soft_threshold
 from seraplot.solvers.primal.expansion import Expansion
+from seraplot.solvers.searches import TINY
 
 # The fall is taken to be twice what a Newton step promises where each column has more curved rows
 # than this, and up to _WORST_SHORTFALL times where it has fewer.
@@ -16,7 +17,7 @@ _STUCK_SHORTFALL = 1e7
 # No direction is taken to be flatter than this share of its column, which is where round-off sets in.
 _FLATTEST = {True: 1e-9, False: 1e-22}  # keyed by single precision
 _RARE = 1e-2
-_GROUPS, _GROUP_ROWS = 4, 64
+_GROUPS, _GROUP_ROWS, _FEWEST_GROUPED = 4, 64, 16
 
 
 class Distance:
@@ -60,7 +61,7 @@ class Distance:
         a Newton step's promise does not foresee.
         """
         expansion, backend = self._expansion, self._expansion.data.backend
-        spread = backend.xp.min(backend.xp.stack(expansion.data.map(_typical_spread)), axis=0)
+        spread = expansion.data.map(_typical_spread)[int(np.argmax(expansion.data.sizes))]
         # A column that is constant on most rows has little to gain from them.
         typical = backend.xp.where(
             spread > 0.0, expansion.metric.curvature.mass[:, None] * spread, _RARE * expansion.metric.diagonal
@@ -75,6 +76,8 @@ def _shortfall(rows: np.ndarray) -> np.ndarray:
 
 def _typical_spread(partition: Partition) -> Array:
     """Each column's least variance among a few groups of rows, which a few outliers cannot all reach."""
+    if partition.n_rows < _FEWEST_GROUPED:  # nothing is typical of so few rows
+        return partition.backend.zeros(partition.source.matrix.n_columns) + TINY
     if "spread" not in partition.cache:
         backend, xp = partition.backend, partition.backend.xp
         count = min(partition.n_rows, _GROUPS * _GROUP_ROWS)

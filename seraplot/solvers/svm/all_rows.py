@@ -35,10 +35,10 @@ def all_rows_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterato
                 Point(model.w[k, :], model.b[k], beta), task.residual_size(k) * (_WARM_WIDTH if warm else 1.0)
             )
         )
-    solvers = unsolved = block_solvers(blocks, starts, task.seed)
+    solvers = unsolved = block_solvers(blocks, starts, task.tol, task.seed)
 
     def advance(solver: BlockSolver) -> None:
-        solver.advance(_ITERATION_CUT * min(1.0, max(solver.gaps)), task.tol, _ITERATION_STEPS)
+        solver.advance(_ITERATION_CUT * min(1.0, max(solver.gaps)), _ITERATION_STEPS)
 
     for iteration in range(1, task.max_iter + 1):
         advance_all(unsolved, advance)

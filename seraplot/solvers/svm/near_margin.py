@@ -14,7 +14,7 @@ from seraplot.solvers.svm import row_passes
 from seraplot.solvers.svm.block import Block, Point
 from seraplot.solvers.svm.row_passes import Gathered
 from seraplot.solvers.svm.task import Progress, Task
-from seraplot.solvers.svm.updates import Start, advance_all, block_solvers
+from seraplot.solvers.svm.updates import BlockSolver, Start, advance_all, block_solvers
 
 # At least this many entries of X may be gathered in one place (keyed by Backend.accelerated), and of larger
 # data this share, up to the second limit unless it is all in memory anyway.
@@ -23,7 +23,7 @@ _GATHERED_SHARE, _MOST_GATHERED = 1 / 32, 2**25
 _LADDER = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.0)
 _MOST_BLOCKS, _MOST_STRAYS = 8, 1
 # Residuals are taken to be this many times the reach of a block from their final values, at first and later.
-_FIRST_WIDTH, _LATER_WIDTH = 2.0, 0.7
+_FIRST_WIDTH, _LATER_WIDTH = 0.3, 0.7
 
 
 @dataclass
@@ -66,6 +66,9 @@ def near_margin_iterations(
     best = best.improved(
         data, centre, loss + backend.to_host(problem.penalty.value(backend, centre.w)), best.dual
     )
+    if not task.unsolved(best).any():  # the centre fits exactly
+        yield best
+        return
     shares, gaps, strays = (
         np.full(data.n_outputs, min(most, size / data.n_rows)),
         np.full(data.n_outputs, np.inf),
@@ -134,8 +137,8 @@ class _Blocks:
             starts.append(
                 Start(Point(self.ws[k], self.bs[k], beta), band * self._width, -0.1 * self._primal[k])
             )
-        solvers = block_solvers(blocks, starts, task.seed)
-        advance_all(solvers, lambda solver: solver.advance(0.0, 0.5 * task.tol))
+        solvers = block_solvers(blocks, starts, 0.5 * task.tol, task.seed)
+        advance_all(solvers, BlockSolver.advance)
         points = [point for solver in solvers for point in solver.finish()]
         for k, block, point in zip(outputs, blocks, points, strict=True):
             if block.s == self._duals[k].s:  # or the block had no room to make β feasible

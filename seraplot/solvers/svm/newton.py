@@ -12,14 +12,15 @@ from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
 from seraplot.solvers.svm.block import Block, Point
 
 # A round ends when a step promises less than this share of how far β has moved in it.
-_ROUND_ACCURACY, _ROUND_STEPS = 0.1, 30
+_ROUND_ACCURACY, _ROUND_STEPS = 0.25, 30
 _DIRECT_SIZE = {False: 1000, True: 300}  # keyed by sparsity; larger systems go to conjugate gradients
 _CG_LIMIT = {False: 300, True: 40}  # keyed by Backend.accelerated, which runs every loop to its end
 _UPDATED_ENTRIES, _UPDATED_SHARE = 2**18, 0.15
+_LAST_ROUND = 0.8  # the share of `tol` that the last round may leave
 _LINE_TRIALS = {False: 25, True: 5}
 
 
-def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
+def newton_steps(block: Block, start: Point, width: float, tol: float) -> Iterator[Point]:
     """The point after each Newton step. At first, rows within about `width` of a kink are free."""
     backend, xp, X = block.backend, block.backend.xp, block.X
     w, b, anchor = start.w, start.b, start.beta
@@ -39,10 +40,10 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         weights = ease * backend.floats(free & (beta != 0.0) if block.edge else free)
         dw, db = _direction(block, weights, gw, gb, sharpness)
         slope = gw @ dw + gb * db
-        gap = box_gap + 0.5 * (centred @ centred) + xp.abs(gb) / sharpness
-        scalars = block.primal(w, b, loss), gap, -slope, (moved / sigma) @ moved
-        primal, gap, promise, movement = backend.read(*scalars).tolist()
-        yield Point(w, b, beta, primal, gap)
+        missing = 0.5 * (centred @ centred) + xp.abs(gb) / sharpness
+        scalars = block.primal(w, b, loss), box_gap, missing, -slope, (moved / sigma) @ moved
+        primal, box_gap, missing, promise, movement = backend.read(*scalars).tolist()
+        yield Point(w, b, beta, primal, box_gap + missing)
 
         change = X.scores(dw) + db
         offset, length, push = (w - block.v) @ dw - block.s * db, dw @ dw, sigma * change
@@ -56,7 +57,9 @@ def newton_steps(block: Block, start: Point, width: float) -> Iterator[Point]:
         step = line_search(backend, derivatives, slope, _LINE_TRIALS[backend.accelerated], backend.is_done)
         w, b, residuals = w + step * dw, b + step * db, residuals - step * change
         steps += 1
-        if promise <= _ROUND_ACCURACY * movement or steps >= _ROUND_STEPS:
+        # Once this round's own solution would meet the goal, it is solved out: a new round would set it back.
+        is_last = box_gap + promise <= _LAST_ROUND * tol * max(primal, block.floor)
+        if (promise <= _ROUND_ACCURACY * movement and not is_last) or steps >= _ROUND_STEPS:
             anchor = block.clipped(values - step * push, sigma)
             sharpness *= 2.5 if steps <= 3 else 1.4 if steps <= 8 else 1.0  # the easier the round, the bolder
             steps = 0

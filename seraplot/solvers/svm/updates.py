@@ -50,8 +50,11 @@ def methods_for(n_rows: int, n_columns: int, is_sparse: bool, backend: Backend) 
 class BlockSolver:
     """Solves blocks that step together: a stack for the interior point, or else a single block."""
 
-    def __init__(self, blocks: list[Block], starts: list[Start], layout: Layout | None, seed: int) -> None:
+    def __init__(
+        self, blocks: list[Block], starts: list[Start], layout: Layout | None, tol: float, seed: int
+    ) -> None:
         self.blocks, self._starts, self._layout, self._seed = blocks, starts, layout, seed
+        self._tol = tol
         self.points = [start.point for start in starts]  # the best so far
         self.gaps = [math.inf] * len(blocks)  # theirs, relative
         self.is_exhausted = False
@@ -59,8 +62,9 @@ class BlockSolver:
         self._is_proven = [False] * len(blocks)
         self._steps = self._all_steps()
 
-    def advance(self, goal: float, tol: float, limit: int | None = None) -> None:
-        """Step until each gap is under `goal`, or `limit` times. A gap under `tol` is a proven one."""
+    def advance(self, enough: float = 0.0, limit: int | None = None) -> None:
+        """Step until each gap is under `enough` or is proven to be under `tol`, or `limit` times."""
+        tol = self._tol
         for points in itertools.islice(self._steps, limit):
             for k, (block, point) in enumerate(zip(self.blocks, points, strict=True)):
                 if self.gaps[k] <= tol or self._is_hopeless(k):
@@ -75,7 +79,7 @@ class BlockSolver:
                         block.relative_gap(point),
                         is_close,
                     )
-            if all(gap <= max(goal, tol) or self._is_hopeless(k) for k, gap in enumerate(self.gaps)):
+            if all(gap <= max(enough, tol) or self._is_hopeless(k) for k, gap in enumerate(self.gaps)):
                 return
 
     def finish(self) -> list[Point]:
@@ -116,7 +120,7 @@ class BlockSolver:
             return ([point] for point in sweep_rounds(block, start, width, self._layout, self._seed))
         if not is_first and 16 * block.X.stored < block.backend.free_bytes():
             block = replace(block, X=block.X.astype(block.backend.xp.float64))
-        return ([point] for point in newton_steps(block, start, width))
+        return ([point] for point in newton_steps(block, start, width, self._tol))
 
 
 def advance_all(solvers: list[BlockSolver], advance: Callable[[BlockSolver], None]) -> None:
@@ -129,7 +133,7 @@ def advance_all(solvers: list[BlockSolver], advance: Callable[[BlockSolver], Non
         advance(solver)
 
 
-def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[BlockSolver]:
+def block_solvers(blocks: list[Block], starts: list[Start], tol: float, seed: int) -> list[BlockSolver]:
     """Solvers that cover the blocks, in order."""
     X, backend = blocks[0].X, blocks[0].backend
     is_small = len(blocks) * X.n_rows * X.n_columns <= (
@@ -137,7 +141,7 @@ def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[B
     )
     is_alike = all(block.X.n_rows == X.n_rows for block in blocks) and X.n_rows >= X.n_columns
     if is_small and is_alike and _methods(blocks[0])[0] == "interior":
-        return [BlockSolver(blocks, starts, None, seed)]
+        return [BlockSolver(blocks, starts, None, tol, seed)]
 
     def layout(sharing: list[Block]) -> Layout | None:
         return arrange(sharing, seed) if _methods(sharing[0])[0] == "sweeps" else None
@@ -147,7 +151,7 @@ def block_solvers(blocks: list[Block], starts: list[Start], seed: int) -> list[B
         [layout(blocks)] * len(blocks) if is_shared else backend.map(layout, [[block] for block in blocks])
     )
     return [
-        BlockSolver([block], [start], own, seed)
+        BlockSolver([block], [start], own, tol, seed)
         for block, start, own in zip(blocks, starts, layouts, strict=True)
     ]
 
