@@ -240,9 +240,8 @@ class Csr(Matrix):
         return self._sum_over(count, self._copies)
 
     def _with_values(self, values: Array) -> "Csr":
-        matrix = copy.copy(
-            self.array
-        )  # shares the pattern; a constructor would check it, and make a GPU wait
+        # This shares the pattern. A constructor would check it, and make a GPU wait.
+        matrix = copy.copy(self.array)
         matrix.data = values
         return Csr(matrix, self.backend)
 

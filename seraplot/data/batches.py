@@ -88,9 +88,8 @@ def _plan(partition: Partition, size: int, seed: int | None) -> tuple[list[slice
     ):
         return [slice(start, stop) for start, stop in spans(n_rows, count)], 1
     length = max(1, size // _RUNS_PER_BATCH)
-    if (
-        partition.source.matrix.is_sparse and not partition.backend.accelerated
-    ):  # it is copied row by row anyway
+    # A CPU copies sparse rows one by one anyway.
+    if partition.source.matrix.is_sparse and not partition.backend.accelerated:
         length = min(length, 2)
     rng = np.random.default_rng([seed, partition.first_row])
     n_runs, windows = n_rows // length, [np.arange(n_rows // length)]

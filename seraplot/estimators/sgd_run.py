@@ -114,9 +114,8 @@ class Run:
         params, classes = self.model.get_params(), self.training.classes
         named: dict[str, Any] = {"the estimator": type(self.model).__name__}
         named |= {name: value for name, value in params.items() if name not in _MAY_CHANGE}
-        if isinstance(
-            params["random_state"], np.random.RandomState
-        ):  # it moves on, so the seed drawn is stored
+        # A generator moves on with each call, so the checkpoint stores the seed that was drawn.
+        if isinstance(params["random_state"], np.random.RandomState):
             named["random_state"] = "a RandomState"
         if isinstance(params.get("class_weight"), dict):
             named["class_weight"] = dict(sorted(params["class_weight"].items(), key=str))

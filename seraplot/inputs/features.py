@@ -77,9 +77,8 @@ def _check_columns(frame: Any) -> None:
     """Refuse dates, which would silently become counts of some unit, and categories that are not numbers."""
     dtypes = list(frame.dtypes)
     for dtype in set(dtypes):
-        is_temporal = (
-            dtype.is_temporal() if hasattr(dtype, "is_temporal") else dtype.kind in "Mm"
-        )  # Polars, or pandas
+        # Polars types have the method, and pandas types a kind.
+        is_temporal = dtype.is_temporal() if hasattr(dtype, "is_temporal") else dtype.kind in "Mm"
         if is_temporal or (hasattr(dtype, "ordered") and dtype.categories.dtype.kind not in "biuf"):
             name = frame.columns[dtypes.index(dtype)]
             raise TypeError(f"X must hold numbers, but its column {name!r} is of type {dtype}. Encode it.")
@@ -92,9 +91,8 @@ def _is_sparse_frame(frame: Any) -> bool:
 def _is_plain_frame(frame: Any) -> bool:
     """Whether NumPy gets numbers from this pandas frame, rather than objects."""
     dtypes = set(frame.dtypes)
-    return all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes) or dtypes == {
-        np.dtype(bool)
-    }
+    kinds = {dtype.kind if isinstance(dtype, np.dtype) else "O" for dtype in dtypes}
+    return kinds <= set("iuf") or kinds == {"b"}
 
 
 def _host_csr(X: Any) -> Any:

@@ -133,9 +133,8 @@ def _encode_sortable(array: Array, backend: Backend) -> tuple[np.ndarray, Array]
     if array.shape[0] and xp.isdtype(array.dtype, ("integral", "real floating")):
         ends = backend.read(xp.min(array), xp.max(array))
         is_last = array == xp.max(array)
-        if ends[0] != ends[1] and bool(
-            xp.all(is_last | (array == xp.min(array)))
-        ):  # two classes need no sort
+        # Two classes need no sort.
+        if ends[0] != ends[1] and bool(xp.all(is_last | (array == xp.min(array)))):
             return ends, xp.astype(is_last, xp.int64)
     classes = xp.sort(xp.unique_values(array))
     return backend.to_host(classes), xp.searchsorted(classes, array)

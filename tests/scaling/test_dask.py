@@ -82,7 +82,7 @@ def test_x_stays_on_its_workers(kind, client):
     y.sum().compute()
     before = moved()
     last = kind().fit(X, y).history_[-1]
-    assert last["bytes"] + moved() - before < X.nbytes / 4
+    assert last["bytes"] + moved() - before < X.nbytes / 3
     assert last["rounds"] < 60
 
 

@@ -1,5 +1,4 @@
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,17 +6,9 @@ import scipy.sparse
 from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, FakeGpu, assert_same_objective, install_gpus, problem
 
 import seraplot as sp
+from benchmarks.measure import peak_bytes
 from seraplot.backend import devices
 from seraplot.backend.threads import prefetched
-
-
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.fixture(scope="module")

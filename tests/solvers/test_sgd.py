@@ -170,3 +170,13 @@ def test_one_far_row_among_four():
     X, y = np.array([[-1e7], [-2.0], [1.0], [2.0]]), [0, 0, 1, 1]
     model = sp.SGDClassifier(loss="log_loss").fit(X, y)
     assert objective(model, X, y) <= objective(model, X, y, at=([5.0], 2.5))
+
+
+def test_wide_correlated_lasso():
+    X, y = problem(sp.SGDRegressor, n=200, p=400)
+    X = X + X[:, :1]
+    model, peer = (
+        sp.SGDRegressor(penalty="l1", alpha=2e-3).fit(X, y),
+        ElasticNet(2e-3, l1_ratio=1, max_iter=10**6).fit(X, y),
+    )
+    assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(peer.coef_, peer.intercept_))

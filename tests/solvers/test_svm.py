@@ -37,7 +37,8 @@ def test_each_block_update_solves_the_problem_alone(method, kind, loss, shape, p
     monkeypatch.setattr(solver, "_PRIMAL_ROWS", np.inf)
     X, y = problem(kind, *shape)
     X, y = X[np.argsort(y)] + 2, np.sort(y)
-    assert_proven(kind(c=0.3, loss=loss).fit(place(X), y), X, y)
+    tol = 1e-3 if method == "sweeps" else 1e-4  # a first-order method, here with nothing to hand over to
+    assert_proven(kind(c=0.3, loss=loss, tol=tol).fit(place(X), y), X, y)
 
 
 @pytest.mark.parametrize("kind", SVMS)

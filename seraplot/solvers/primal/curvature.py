@@ -6,6 +6,7 @@ from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import Dataset, summed
 from seraplot.data.partition import Partition
+from seraplot.solvers.problem import Problem
 from seraplot.solvers.searches import TINY
 
 # A full Hessian is used while the Gram matrices and inverses of all outputs cost about a second.
@@ -14,6 +15,8 @@ _FULL_ENTRIES = {False: 2**25, True: 2**28}
 # A sample of m rows misjudges a Hessian by about sqrt(p / m).
 _ROWS_PER_COLUMN = 24
 _LEAST_ROWS = 1500
+# An L1 step factorises many times, and the more so when rows are few.
+_LASSO_COLUMNS = 200
 # A Gram matrix may cost this many multiplications for each stored entry: the time of a few passes.
 _SPARSE_FLOPS, _DENSE_FLOPS = 100, 200
 
@@ -59,9 +62,11 @@ def merged(backend: Backend, parts: list[Curvature]) -> Curvature:
     return Curvature(mass, mean, spread)
 
 
-def fits_full(data: Dataset) -> bool:
+def fits_full(data: Dataset, problem: Problem) -> bool:
     """Whether a full Hessian for each output is affordable, and beats more passes with a diagonal one."""
     accelerated, p = data.accelerated, data.n_columns
+    if problem.penalty.l1 and p > max(_LASSO_COLUMNS, data.n_rows / 2):
+        return False
     if data.is_sparse and not accelerated and _LEAST_ROWS * p * p > max(_SPARSE_FLOPS * data.stored, 2**24):
         return False
     return p <= _FULL_COLUMNS[accelerated] and data.n_outputs * p * p <= _FULL_ENTRIES[accelerated]

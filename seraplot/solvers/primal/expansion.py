@@ -88,7 +88,13 @@ class Expansion:
         data, problem, backend = self.data, self.problem, self.data.backend
         quota = curvatures.sample_size(data)
         share = quota / data.n_rows if self._is_sampled else 1.0
-        args = (self.active.tolist(), share, curvatures.fits_full(data), problem.fit_intercept, problem.cost)
+        args = (
+            self.active.tolist(),
+            share,
+            curvatures.fits_full(data, problem),
+            problem.fit_intercept,
+            problem.cost,
+        )
         curvature = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
         damping = (
             curvatures.sampling_damping(data.n_columns, quota) * (self.curved > quota) * curvature.is_full
@@ -205,8 +211,9 @@ class Expansion:
 
     def _lasso(self, product: Any, solve: Any, rounds: int) -> tuple[Model, Array]:
         w, l1 = self.model.w, self.problem.penalty.l1
+        diagonal = None if self.metric.curvature.is_full else self.metric.diagonal
         return self._completed(
-            lasso_step(self.data.backend, product, solve, self.gradient, w, l1, rounds) - w
+            lasso_step(self.data.backend, product, solve, diagonal, self.gradient, w, l1, rounds) - w
         )
 
     def _completed(self, dw: Array) -> tuple[Model, Array]:

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 
 from seraplot.backend.base import Array, Backend
+from seraplot.objectives.penalty import soft_threshold
 from seraplot.solvers.searches import TINY
 
 _BACKTRACKS = (1.0, 0.3, 0.05, 0.0)
+_PROXIMAL_TRIALS = 8
 
 
 def lasso_step(
     backend: Backend,
     product: Callable[[Array], Array],
     solve: Callable[[Array, Array], Array],
+    diagonal: Array,
     gradient: Array,
     w: Array,
     l1: float,
@@ -21,11 +24,16 @@ def lasso_step(
 
     An active-set method: with the signs fixed the problem is quadratic, and `solve(free, right)` gives
     its Newton step on the free coefficients. Those that would change sign stop at exactly zero.
+    Where rounds are few and inexact, each begins with a proximal step in the metric `diagonal`,
+    which clears many small coefficients at once.
     """
     xp = backend.xp
     z, slope, gained = w, gradient, backend.zeros(w.shape[0])
     may_enter = (gained == 0.0)[:, None]
     for _ in range(rounds):
+        if diagonal is not None:
+            z, slope, gain = _proximal_step(backend, product, diagonal, slope, z, l1)
+            gained = gained + gain
         signs = xp.copysign(0.0 * z + 1.0, xp.where(z == 0.0, -slope, z))
         free = backend.floats((z != 0.0) | (may_enter & (xp.abs(slope) > l1)))
         steepest = free * (slope + l1 * signs)
@@ -56,3 +64,22 @@ def lasso_step(
             break
         may_enter = (safe >= lowest)[:, None]  # only once the present support has been solved
     return z
+
+
+def _proximal_step(
+    backend: Backend, product: Callable[[Array], Array], diagonal: Array, slope: Array, z: Array, l1: float
+) -> tuple[Array, Array, Array]:
+    """A proximal gradient step in the metric `diagonal`: the new z, its slope, and the gain."""
+    xp, stiffness = backend.xp, backend.zeros((z.shape[0], 1)) + 1.0
+    for _ in range(_PROXIMAL_TRIALS):
+        reach = 1.0 / (stiffness * diagonal)
+        trial = soft_threshold(backend, z - reach * slope, reach * l1)
+        move = trial - z
+        image = product(move)
+        needed = (backend.dots(move, image) / (backend.dots(move, diagonal * move) + TINY))[:, None]
+        if bool(xp.all(is_safe := needed <= 1.5 * stiffness)):
+            break
+        stiffness = xp.where(is_safe, stiffness, needed)
+    gain = l1 * xp.sum(xp.abs(z) - xp.abs(trial), axis=1) - backend.dots(slope + 0.5 * image, move)
+    gain = xp.where(is_safe[:, 0], xp.maximum(gain, 0.0), 0.0)
+    return xp.where(is_safe, trial, z), xp.where(is_safe, slope + image, slope), gain

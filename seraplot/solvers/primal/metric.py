@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from seraplot.backend.base import Array, Backend
 from seraplot.solvers.primal.curvature import Curvature
@@ -47,6 +48,9 @@ class Metric:
             curvature.mass + backend.floats(curvature.mass < TINY)
         )
         self._solve: Callable[[Array], Array] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_solve": None}  # a worker factorises for itself
 
     @functools.cached_property
     def dimension(self) -> float:

@@ -21,7 +21,7 @@ _GROUPS, _GROUP_ROWS, _FEWEST_GROUPED = 4, 64, 16
 
 
 class Distance:
-    def __init__(self, expansion: Expansion) -> None:
+    def __init__(self, expansion: Expansion, objective: np.ndarray) -> None:
         data, penalty, w = expansion.data, expansion.problem.penalty, expansion.model.w
         backend, xp, slope = data.backend, data.backend.xp, expansion.gradient
         if penalty.l1:  # the subgradient nearest to zero
@@ -39,14 +39,18 @@ class Distance:
         self.is_loose: np.ndarray = self._loose > 1e-3 * expansion.problem.floor
         rows = expansion.rows_per_column * (data.n_columns + 1)
         # What the penalty's own curvature allows.
-        self.bound: np.ndarray = 0.5 * (of_w + _shortfall(rows) * of_b) + self._loose
+        of_intercept = np.where(is_loose, np.inf, 0.5 * _shortfall(rows) * of_b)
+        self.bound: np.ndarray = 0.5 * of_w + of_intercept
+        if penalty.l1:
+            self.bound = np.fmin(self.bound, _lasso_bound(expansion, objective) + of_intercept)
 
     def estimate(self, promise: np.ndarray, is_stuck: bool) -> np.ndarray:
         """From the gain that a Newton step promises. Steps that are stuck leave round-off in the gradient."""
         expansion = self._expansion
         if not expansion.metric.curvature.is_full:
-            # Conjugate gradients can miss the flattest directions; an L2 penalty's bound does not.
-            shortfall = _STUCK_SHORTFALL if expansion.problem.penalty.l2 else _WORST_SHORTFALL
+            # Conjugate gradients can miss the flattest directions; a penalty's bound does not.
+            penalty = expansion.problem.penalty
+            shortfall = _STUCK_SHORTFALL if penalty.l2 or penalty.l1 else _WORST_SHORTFALL
             return np.fmin(self.bound, shortfall * promise + self._loose)
         fall = _shortfall(expansion.rows_per_column) * promise + self._loose
         if expansion.is_exact:
@@ -68,6 +72,20 @@ class Distance:
         )
         curvature = self._least + typical
         return np.fmin(self.bound, backend.to_host(0.5 * backend.xp.max(self._squares / curvature, axis=1)))
+
+
+def _lasso_bound(expansion: Expansion, objective: np.ndarray) -> np.ndarray:
+    """The duality gap once the pulls are scaled down so that no slope exceeds the L1 penalty."""
+    backend, xp, l1, w = (
+        expansion.data.backend,
+        expansion.data.backend.xp,
+        expansion.problem.penalty.l1,
+        expansion.model.w,
+    )
+    slope = expansion.gradient
+    steepest, slack = backend.read(xp.max(xp.abs(slope), axis=1), xp.sum(l1 * xp.abs(w) + slope * w, axis=1))
+    kept = l1 / np.maximum(steepest, l1)
+    return (1 - kept) * objective + kept * np.maximum(slack, 0.0)
 
 
 def _shortfall(rows: np.ndarray) -> np.ndarray:

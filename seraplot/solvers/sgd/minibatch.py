@@ -93,7 +93,7 @@ def _column_counts(partition: Partition) -> Array:
 
 def _first_curvature(data: Dataset, problem: Problem, smooth: Loss, model: Model) -> Curvature:
     """At a constant model all rows are curved alike, so one covariance serves every output."""
-    share, full = min(1.0, curvatures.sample_size(data) / data.n_rows), curvatures.fits_full(data)
+    share, full = min(1.0, curvatures.sample_size(data) / data.n_rows), curvatures.fits_full(data, problem)
     parts = data.map(_plain_curvature, smooth, model.b, share, full, problem.fit_intercept, problem.cost)
     return curvatures.merged(data.backend, parts)
 

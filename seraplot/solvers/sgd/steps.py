@@ -52,25 +52,17 @@ def sweep_rows(
 ) -> tuple[Array, Array]:
     """The average of the iterates, as (w, b) times the partition's rows so that partitions add up."""
     xp, alpha = partition.backend.xp, sweep.problem.penalty.l2 + sweep.problem.penalty.l1
-    steps = (
-        _PlainSteps(partition, sweep)
-        if sweep.preconditioner is None
-        else _MetricSteps(partition, sweep, anchor_pulls)
-    )
-    skipped = int(_UNAVERAGED * batch_count(partition.n_rows, sweep.options.batch_size))
-    rows_seen, averaged, mean = sweep.rows_seen, 0, model
-    for index, batch in enumerate(
-        batches(
-            partition,
-            sweep.options.batch_size,
-            sweep.options.seed if sweep.options.shuffle else None,
-            sweep.epoch,
-        )
-    ):
+    options, preconditioner = sweep.options, sweep.preconditioner
+    steps: _PlainSteps | _MetricSteps = _PlainSteps(partition, sweep)
+    if preconditioner is not None:
+        steps = _MetricSteps(partition, sweep, preconditioner, anchor_pulls)
+    skipped = int(_UNAVERAGED * batch_count(partition.n_rows, options.batch_size))
+    rows_seen, averaged, mean, seed = sweep.rows_seen, 0, model, options.seed if options.shuffle else None
+    for index, batch in enumerate(batches(partition, options.batch_size, seed, sweep.epoch)):
         size = batch.X.n_rows
-        model = steps.step(model, batch, size * sweep.options.eta0 / (1 + alpha * rows_seen))
+        model = steps.step(model, batch, size * options.eta0 / (1 + alpha * rows_seen))
         rows_seen += size
-        if index >= skipped and sweep.options.average:
+        if index >= skipped and options.average:
             averaged += 1
             mean = model if averaged == 1 else Model(mean.w + model.w, mean.b + model.b)
     if not averaged:
@@ -100,14 +92,10 @@ class _PlainSteps:
 class _MetricSteps:
     """Steps in a metric, each cut to where the batch's own curvature puts the minimum along it."""
 
-    def __init__(self, partition: Partition, sweep: Sweep, anchor_pulls: Array) -> None:
-        assert sweep.preconditioner is not None
+    def __init__(self, partition: Partition, sweep: Sweep, rule: Preconditioner, anchor_pulls: Array) -> None:
         self.partition, self.sweep, self.anchor_pulls = partition, sweep, anchor_pulls
-        self.metric, self.anchor = sweep.preconditioner.metric, sweep.preconditioner.anchor
-        self.longest_step, self.shortest_step = (
-            sweep.preconditioner.longest_step,
-            sweep.preconditioner.shortest_step,
-        )
+        self.metric, self.anchor = rule.metric, rule.anchor
+        self.longest_step, self.shortest_step = rule.longest_step, rule.shortest_step
 
     def step(self, model: Model, batch: Batch, length: float) -> Model:
         partition, sweep, metric, backend = self.partition, self.sweep, self.metric, self.partition.backend
@@ -116,9 +104,8 @@ class _MetricSteps:
         # A short last batch counts for what it holds.
         share = 1.0 / (max(X.n_rows, sweep.options.batch_size / 2) * sweep.mean_weight)
         own_pull = partition.weighted(sweep.loss.pull(backend, f, t), rows)
-        pull = (
-            own_pull if self.anchor is None else own_pull - backend.select(self.anchor_pulls, rows)
-        ) * -share
+        pull = own_pull if self.anchor is None else own_pull - backend.select(self.anchor_pulls, rows)
+        pull = -share * pull
         gw, gb = X.combine(pull), xp.sum(pull, axis=1)
         if self.anchor is not None:
             gw += self.anchor.w
@@ -127,44 +114,40 @@ class _MetricSteps:
         gw = metric.centre(gw, gb)
         longest = min(max(length, self.shortest_step), self.longest_step) * sweep.gain
         if penalty.l1:
-            reach = longest[:, None] / metric.diagonal
-            dw = (model.w - soft_threshold(backend, model.w - reach * gw, reach * penalty.l1)) / longest[
-                :, None
-            ]
+            dw = (model.w - self._proximal(model.w, gw, longest)) / longest[:, None]
             descent = backend.dots(dw, dw * metric.diagonal)
         else:
             dw = metric.solve(gw)
             descent = backend.dots(dw, gw)
         direction = Model(dw, metric.intercept_step(dw, gb))
-        bend = self._bend(batch, direction, f, t, own_pull, longest) * share + penalty.l2 * backend.dots(
-            dw, dw
-        )
+        bend = share * self._bend(batch, direction, f, t, own_pull, longest)
+        bend = bend + penalty.l2 * backend.dots(dw, dw)
         step = xp.minimum(longest, (descent + gb * gb * metric.intercept_gain) / (bend + TINY))
         if penalty.l1:
-            reach = step[:, None] / metric.diagonal
-            w = soft_threshold(backend, model.w - reach * gw, reach * penalty.l1)
+            w = self._proximal(model.w, gw, step)
             return Model(w, model.b - metric.intercept_step(model.w - w, step * gb))
         dw *= -step[:, None]
         dw += model.w
         return Model(dw, model.b - step * direction.b)
 
+    def _proximal(self, w: Array, gradient: Array, step: Array) -> Array:
+        """A proximal step of the L1 penalty, which needs the metric's diagonal alone."""
+        reach = step[:, None] / self.metric.diagonal
+        return soft_threshold(
+            self.partition.backend, w - reach * gradient, reach * self.sweep.problem.penalty.l1
+        )
+
     def _bend(self, batch: Batch, direction: Model, f: Array, t: Array, pull: Array, step: Array) -> Array:
         """The curvature of the batch's loss along `direction`. A huge batch is judged by its first rows."""
-        partition, loss, backend, X, rows = (
-            self.partition,
-            self.sweep.loss,
-            self.partition.backend,
-            batch.X,
-            batch.rows,
-        )
+        partition, loss, backend = self.partition, self.sweep.loss, self.partition.backend
+        X, rows = batch.X, batch.rows
         if not X.is_sparse and X.n_rows > (few := max(_PROBED_ROWS, 32 * X.n_columns)):
             X, f, t, pull = X.rows(0, few), f[:, :few], t[:, :few], pull[:, :few]
             rows = slice(rows.start, rows.start + few) if isinstance(rows, slice) else rows[:few]
         change = direction.scores(X)
         bend = backend.dots(partition.weighted(loss.curvature(backend, f, t), rows) * change, change)
-        if (
-            not loss.is_quadratic
-        ):  # a secant over the whole step also sees the rows that begin to curve on the way
+        # A secant over the whole step also sees the rows that begin to curve on the way.
+        if not loss.is_quadratic:
             far_pull = partition.weighted(loss.pull(backend, f - step[:, None] * change, t), rows)
             bend = backend.xp.maximum(bend, backend.dots(far_pull - pull, change) / step)
         return bend * (batch.X.n_rows / X.n_rows)

@@ -180,7 +180,9 @@ def _mass(partition: Partition, scores: Array, smooth: Loss) -> Array:
 def _measured(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array) -> Stream:
     """The stream with this chunk's curvature blended into its own."""
     backend, quota, old = data.backend, _quota(data), stream.curvature
-    is_affordable = data.n_columns <= max(_ALWAYS_FULL, 4 * data.n_rows) and curvatures.fits_full(data)
+    is_affordable = data.n_columns <= max(_ALWAYS_FULL, 4 * data.n_rows) and curvatures.fits_full(
+        data, problem
+    )
     full, count = is_affordable if old is None else old.is_full, min(data.n_rows, quota)
     args = (smooth, _least(stream, data), count / data.n_rows, full, problem.fit_intercept, problem.cost)
     new = curvatures.merged(backend, data.map(_curvature, *args, state=scores))

@@ -45,20 +45,13 @@ def assessed(state: State, expansion: Expansion, options: Options, tol: float | 
     def at_distance(fall: np.ndarray) -> State:
         # The best model is nearer than the current one, but the two parts of the estimate also interact.
         lead = np.fmax(state.reached - state.objective - np.sqrt(abs(rounding * fall)), 0.0)
-        distance = rounding + fall - lead
-        # No objective is negative. Nor is a distance, so an estimate that says so is not believed.
-        estimate = (
-            np.where(
-                distance >= 0, np.fmin(distance, state.objective), np.fmin(rounding + fall, state.objective)
-            )
-            / scale
-        )
-        return replace(
-            state,
-            estimate=np.where(active & (state.epoch > 0), np.fmin(estimate, state.estimate), state.estimate),
-        )
+        whole = rounding + fall
+        # No distance is negative, so a lead that says so is not believed. Nor is any objective.
+        estimate = np.fmin(np.where(lead <= whole, whole - lead, whole), state.objective) / scale
+        is_known = active & (state.epoch > 0)
+        return replace(state, estimate=np.where(is_known, np.fmin(estimate, state.estimate), state.estimate))
 
-    distance = Distance(expansion)
+    distance = Distance(expansion, state.reached)
     if (proven := at_distance(distance.bound)).has_converged(tol):
         return proven
     promise, is_full = expansion.decrement(exact=False), expansion.metric.curvature.is_full
@@ -73,10 +66,8 @@ def assessed(state: State, expansion: Expansion, options: Options, tol: float | 
     fall = distance.estimate(promise, is_stuck=state.idle > 1) if is_full or is_exact else distance.bound
     if not problem.loss.is_quadratic and (fall < np.minimum(_DOUBTED * scale, distance.bound))[active].any():
         doubt = distance.without_outliers()
-        fall, is_full_batch = (
-            np.maximum(fall, doubt),
-            is_full_batch or bool((doubt > _DOUBTED * scale)[active].any()),
-        )
+        fall = np.maximum(fall, doubt)
+        is_full_batch |= bool((doubt > _DOUBTED * scale)[active].any())
     is_blunt = np.where(rounding > _FINE * scale, promise < 5 * rounding, fall < rounding)
     width = np.maximum(
         np.where(is_blunt, _NARROWING, 1.0) * state.width, 1e-12 * widest(problem, state.objective)
@@ -129,8 +120,6 @@ def judged(
 
 def redamped(damping: np.ndarray, step: np.ndarray) -> np.ndarray:
     """More damping after a Newton step that the line search cut short, and less after a full one."""
-    more, less = (
-        np.clip(10 * damping, _FIRST_DAMPING, 0.1),
-        np.where(damping > _LEAST_DAMPING, 0.05 * damping, 0.0),
-    )
+    more = np.clip(10 * damping, _FIRST_DAMPING, 0.1)
+    less = np.where(damping > _LEAST_DAMPING, 0.05 * damping, 0.0)
     return np.where(step < 0.02, more, np.where(step > 0.3, less, damping))

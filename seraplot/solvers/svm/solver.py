@@ -34,6 +34,7 @@ FLOOR = {True: 1e-3, False: 1e-6}
 _SINGLE_NOISE = 3e-8
 # A sample is this share of the rows, and is solved to this gap.
 _SAMPLE_SHARE, _SAMPLE_TOL = 1 / 7, 3e-3
+_SENT_SHARE = 1 / 25  # where it has to travel
 # A sample of m rows misplaces the margin by about sqrt(p / m), so this many times that share of the rows
 # is in doubt. A block is at least this large (keyed by Backend.accelerated), or its calls would dominate.
 _DOUBT = {True: 2.3, False: 3.5}  # keyed by whether the model classifies; a tube has two margins
@@ -93,16 +94,14 @@ def _iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progre
         yield from all_rows_iterations(data, task, warm)
         return
     best, done = task.flat(data), 0
-    for done, best in enumerate(
-        (_tall_iterations if task.loss.is_sharp else _squared_iterations)(data, task, warm), 1
-    ):
+    iterations = _tall_iterations if task.loss.is_sharp else _squared_iterations
+    for done, best in enumerate(iterations(data, task, warm), 1):
         yield best
         if done == task.max_iter or not task.unsolved(best).any():
             return
     if is_in_one_place(data):  # the last resort, which costs more memory
-        for last in all_rows_iterations(
-            data, replace(task, max_iter=task.max_iter - done), Warm(best.model, None, 1.0)
-        ):
+        rest = replace(task, max_iter=task.max_iter - done)
+        for last in all_rows_iterations(data, rest, Warm(best.model, None, 1.0)):
             yield best.improved(data, last.model, last.objective, last.dual)
     elif not done:
         yield best
@@ -130,7 +129,7 @@ def _squared_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterato
 def _tall_iterations(data: Dataset, task: Task, warm: Warm | None) -> Iterator[Progress]:
     """Blocks near the margin, with smoothed steps wherever the rows in doubt are too many for a block."""
     most, best = gatherable_share(data), task.flat(data)
-    sampled, room = min(_SAMPLE_SHARE, most), most * data.n_rows
+    sampled, room = min(_SAMPLE_SHARE if len(data.sizes) == 1 else _SENT_SHARE, most), most * data.n_rows
     model, is_flat = (warm.model, False) if warm else _first_guess(data, task, sampled)
     size = _rows_in_doubt(data, task, sampled)
     doubt = 1.0 if is_flat else min(1.0, 2 * size / data.n_rows)

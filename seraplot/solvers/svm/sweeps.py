@@ -79,9 +79,8 @@ class _Sweeper:
         selections, blocks = self._partition()
         leans = [rows.X.scores(damped_mean) if self.is_off_centre else 0.0 * rows.t for rows in blocks]
         typical = (gain @ self.energy) / self.mass + 1e-100
-        if (
-            self.shares is None
-        ):  # each row's squared length beside the typical one, which damping barely changes
+        # Each row's squared length beside the typical one, which the damping barely changes.
+        if self.shares is None:
             norms = [
                 rows.X.square_scores(gain) - 2.0 * lean + self_lean
                 for rows, lean in zip(blocks, leans, strict=True)
