@@ -180,3 +180,14 @@ def test_wide_correlated_lasso():
         ElasticNet(2e-3, l1_ratio=1, max_iter=10**6).fit(X, y),
     )
     assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(peer.coef_, peer.intercept_))
+
+
+@pytest.mark.parametrize("digit", [2, 7])
+def test_l1_clears_rare_columns_that_a_sampled_hessian_misses(digit):
+    X, y = load_digits(return_X_y=True)  # the pixels at the edge are set in a handful of rows
+    y = y == digit
+    model = sp.SGDClassifier(loss="log_loss", penalty="l1", tol=1e-6, max_iter=50, random_state=0).fit(X, y)
+    slope = X.T @ (model.predict_proba(X)[:, 1] - y) / len(y)
+    w = model.coef_
+    assert np.abs(slope).max() <= 1.1 * model.alpha
+    assert slope[w != 0] == pytest.approx(-model.alpha * np.sign(w[w != 0]), rel=0.1)

@@ -96,6 +96,8 @@ class Expansion:
             problem.cost,
         )
         curvature = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
+        if share < 1 and curvature.is_full and not problem.penalty.l2:
+            curvature = self._with_rare_columns(curvature)
         damping = (
             curvatures.sampling_damping(data.n_columns, quota) * (self.curved > quota) * curvature.is_full
         )
@@ -171,6 +173,17 @@ class Expansion:
         return Model(model.w + step[:, None] * direction.w, model.b + step * direction.b), backend.to_host(
             step
         )
+
+    def _with_rare_columns(self, sampled: Curvature) -> Curvature:
+        """A column that the sample missed takes its spread from all rows, since no penalty supplies one."""
+        data, problem, backend = self.data, self.problem, self.data.backend
+        is_missed = (sampled.diagonal(backend) == 0.0) & (sampled.mass > 0.0)[:, None]
+        if not bool(backend.xp.any(is_missed)):
+            return sampled
+        args = (self.active.tolist(), 1.0, False, problem.fit_intercept, problem.cost)
+        whole = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
+        added = (backend.floats(is_missed) * whole.spread)[:, :, None] * backend.eye(data.n_columns)
+        return Curvature(sampled.mass, sampled.mean, sampled.spread + added)
 
     @property
     def _is_sampled(self) -> bool:

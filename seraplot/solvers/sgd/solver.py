@@ -95,8 +95,11 @@ def epochs(
         elif expansion is not None and state.is_full_batch:
             # Without an L2 penalty, too few curved rows leave directions that nothing holds.
             if state.damping[active].any() and (problem.penalty.l1 or not problem.penalty.l2):
-                expansion = Expansion(data, problem, smooth, state.model, scores, active, state.damping)
-            trial, step = expansion.newton_step()
+                trial, step = Expansion(
+                    data, problem, smooth, state.model, scores, active, state.damping
+                ).newton_step()
+            else:
+                trial, step = expansion.newton_step()
             trial = expansion.narrowed(trial, state.width / width)
             state = replace(
                 state, damping=redamped(state.damping, step), is_widened=state.is_widened or state.idle > 1

@@ -122,4 +122,4 @@ def redamped(damping: np.ndarray, step: np.ndarray) -> np.ndarray:
     """More damping after a Newton step that the line search cut short, and less after a full one."""
     more = np.clip(10 * damping, _FIRST_DAMPING, 0.1)
     less = np.where(damping > _LEAST_DAMPING, 0.05 * damping, 0.0)
-    return np.where(step < 0.02, more, np.where(step > 0.3, less, damping))
+    return np.where(step < 1e-5, more, np.where(step > 1e-2, less, damping))
