@@ -55,7 +55,8 @@ class Expansion:
     """The gradient and the Hessian of `problem` at `model`, with `smooth` in place of its loss.
 
     `scores` is the row state that `evaluate` returned. Full Hessians are built for `active` outputs.
-    With `damping` (K,), no row counts for less than that share of the loss's peak curvature.
+    With `damping` (K,), a row counts for at least that share of the loss's peak curvature. That fades with
+    the distance from a kink, as a barrier's would, so that a step foresees the rows it is about to meet.
     """
 
     def __init__(
@@ -255,7 +256,12 @@ def _differentiate(
     def differentiate(X: Matrix, rows: slice) -> tuple[Array, Array, tuple[Array, Array]]:
         f, t = scores[:, rows], partition.targets(rows)
         pull, curvature = smooth.pull(backend, f, t), smooth.curvature(backend, f, t)
-        curvature = partition.weighted(curvature if least is None else xp.maximum(curvature, least), rows)
+        if least is not None:
+            away = 0.0
+            if isinstance(smooth, Piecewise) and loss.has_kinks:
+                away = smooth.excess(backend, f, t) / smooth.softness
+            curvature = xp.maximum(curvature, least / (1.0 + away * away) ** 1.5)
+        curvature = partition.weighted(curvature, rows)
         mass = xp.sum(curvature, axis=1)
         rounding = 0.0 * mass
         if isinstance(loss, Piecewise) and loss.has_kinks:

@@ -102,7 +102,9 @@ def epochs(
                 trial, step = expansion.newton_step()
             trial = expansion.narrowed(trial, state.width / width)
             state = replace(
-                state, damping=redamped(state.damping, step), is_widened=state.is_widened or state.idle > 1
+                state,
+                damping=redamped(state.damping, step, problem.loss.has_kinks),
+                is_widened=state.is_widened or state.idle > 1,
             )
         else:
             trial = minibatch_epoch(data, problem, options, state, smooth, expansion, is_cold)

@@ -26,7 +26,7 @@ _DOUBTED = 0.02
 _NARROWING, _FINE = 0.3, 2e-3
 # An epoch that changes the objective by less than this share, and by a thousandth of `tol`, is idle.
 _IDLE = 1e-6
-_LEAST_DAMPING, _LOOSE_DAMPING, _FIRST_DAMPING = 1e-12, 1e-7, 1e-5
+_LEAST_DAMPING, _LOOSE_DAMPING, _MOST_DAMPING = 1e-12, 1e-7, 0.2
 
 
 def widest(problem: Problem, objective: np.ndarray) -> np.ndarray:
@@ -118,8 +118,10 @@ def judged(
     )
 
 
-def redamped(damping: np.ndarray, step: np.ndarray) -> np.ndarray:
+def redamped(damping: np.ndarray, step: np.ndarray, has_kinks: bool) -> np.ndarray:
     """More damping after a Newton step that the line search cut short, and less after a full one."""
-    more = np.clip(10 * damping, _FIRST_DAMPING, 0.1)
-    less = np.where(damping > _LEAST_DAMPING, 0.05 * damping, 0.0)
-    return np.where(step < 1e-5, more, np.where(step > 1e-2, less, damping))
+    # Damping that fades with the distance from a kink distorts little, so it is used far more readily.
+    short, full, first, decay = (0.1, 0.7, 1e-2, 0.3) if has_kinks else (1e-5, 1e-2, 1e-5, 0.05)
+    more = np.clip(10 * damping, first, _MOST_DAMPING)
+    less = np.where(damping > _LEAST_DAMPING, decay * damping, 0.0)
+    return np.where(step < short, more, np.where(step > full, less, damping))
