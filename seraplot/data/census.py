@@ -131,7 +131,7 @@ def _count(partition: Partition) -> _Census:
     sample = source.take(rows)
     if sample.is_sparse:
         sample, share = sample.astype(backend.xp.float64), backend.zeros(count) + 1 / count
-        centre, square = backend.read(sample.combine(share), sample.squared().combine(share))
+        centre, square = backend.read(sample.combine(share), sample.combine_squares(share))
         spread = np.sqrt(np.maximum(square - centre * centre, 0))
     else:
         # Measured from the first row, a constant column has a spread of exactly zero.

@@ -13,6 +13,7 @@ from seraplot.backend.interchange import moved
 from seraplot.estimators.base import LinearModel
 from seraplot.estimators.scorer import Scorer
 from seraplot.inputs.targets import read_labels, read_numbers, read_weights
+from seraplot.inputs.training import check_total_weight
 
 
 def by_row(backend: Backend, scores: Array) -> Array:
@@ -44,11 +45,6 @@ def _host_weights(sample_weight: Any, n_rows: int, first_row: int) -> np.ndarray
     return np.ones(n_rows) if weights is None else moved(weights.values, weights.backend, CPU)
 
 
-def _check_total(weight: float) -> None:
-    if not weight > 0:
-        raise ValueError("All sample weights are zero; sample_weight must hold at least one non-zero number.")
-
-
 class LinearClassifier(ClassifierMixin, LinearModel):
     _classifies = True
     _classes: np.ndarray
@@ -75,7 +71,7 @@ class LinearClassifier(ClassifierMixin, LinearModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The weighted share of rows that `predict` gets right."""
         right, weight = np.sum(self._score_parts(X, y, sample_weight, self._hits), axis=0)
-        _check_total(weight)
+        check_total_weight(weight)
         return float(right / weight)
 
     def _hits(
@@ -105,7 +101,7 @@ class LinearRegressor(RegressorMixin, LinearModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The weighted R² of `predict`. For a constant y it is 1 if the fit is exact, else 0."""
         weights, means, spreads, errors = np.array(self._score_parts(X, y, sample_weight, self._squares)).T
-        _check_total(weights.sum())
+        check_total_weight(weights.sum())
         means = means - means[np.argmax(weights)]
         spread = spreads.sum() + weights @ (means - weights @ means / weights.sum()) ** 2
         return float(1 - errors.sum() / spread) if spread else float(errors.sum() == 0)

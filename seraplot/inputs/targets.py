@@ -131,10 +131,10 @@ def _encode_sortable(array: Array, backend: Backend) -> tuple[np.ndarray, Array]
         numbers, codes = _encode_sortable(xp.astype(array, xp.int8), backend)
         return numbers.astype(bool), codes
     if array.shape[0] and xp.isdtype(array.dtype, ("integral", "real floating")):
-        ends = backend.read(xp.min(array), xp.max(array))
-        is_last = array == xp.max(array)
+        first, last = xp.min(array), xp.max(array)
+        ends, is_last = backend.read(first, last), array == last
         # Two classes need no sort.
-        if ends[0] != ends[1] and bool(xp.all(is_last | (array == xp.min(array)))):
+        if ends[0] != ends[1] and bool(xp.all(is_last | (array == first))):
             return ends, xp.astype(is_last, xp.int64)
     classes = xp.sort(xp.unique_values(array))
     return backend.to_host(classes), xp.searchsorted(classes, array)

@@ -22,6 +22,13 @@ class NoWeightError(ValueError):
     """No row counts."""
 
 
+def check_total_weight(weight: float) -> None:
+    if not weight > 0:
+        raise NoWeightError(
+            "All sample weights are zero; sample_weight must hold at least one non-zero number."
+        )
+
+
 @dataclass(frozen=True)
 class Training:
     data: Dataset
@@ -104,10 +111,7 @@ def _agreed_classes(
         raise ValueError(
             f"sample_weight sums to {weight:.3g}, below the supported {1 / MAX_MAGNITUDE:.0e}. Rescale it."
         )
-    if not weight:
-        raise NoWeightError(
-            "All sample weights are zero; sample_weight must hold at least one non-zero number."
-        )
+    check_total_weight(weight)
     if len({summary.layout for summary in summaries}) > 1:
         raise ValueError(
             "The chunks of X must all have the same number of columns, and be all dense or all sparse."

@@ -89,14 +89,7 @@ class Expansion:
         data, problem, backend = self.data, self.problem, self.data.backend
         quota = curvatures.sample_size(data)
         share = quota / data.n_rows if self._is_sampled else 1.0
-        args = (
-            self.active.tolist(),
-            share,
-            curvatures.fits_full(data, problem),
-            problem.fit_intercept,
-            problem.cost,
-        )
-        curvature = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
+        curvature = self._measured(share, curvatures.fits_full(data, problem))
         if share < 1 and curvature.is_full and not problem.penalty.l2:
             curvature = self._with_rare_columns(curvature)
         damping = (
@@ -175,14 +168,17 @@ class Expansion:
             step
         )
 
+    def _measured(self, share: float, full: bool) -> Curvature:
+        args = (self.active.tolist(), share, full, self.problem.fit_intercept, self.problem.cost)
+        return curvatures.merged(self.data.backend, self.data.map(_curvature, *args, state=self.rows))
+
     def _with_rare_columns(self, sampled: Curvature) -> Curvature:
         """A column that the sample missed takes its spread from all rows, since no penalty supplies one."""
-        data, problem, backend = self.data, self.problem, self.data.backend
+        data, backend = self.data, self.data.backend
         is_missed = (sampled.diagonal(backend) == 0.0) & (sampled.mass > 0.0)[:, None]
         if not bool(backend.xp.any(is_missed)):
             return sampled
-        args = (self.active.tolist(), 1.0, False, problem.fit_intercept, problem.cost)
-        whole = curvatures.merged(backend, data.map(_curvature, *args, state=self.rows))
+        whole = self._measured(1.0, full=False)
         added = (backend.floats(is_missed) * whole.spread)[:, :, None] * backend.eye(data.n_columns)
         return Curvature(sampled.mass, sampled.mean, sampled.spread + added)
 

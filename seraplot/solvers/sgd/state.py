@@ -35,7 +35,7 @@ class State:
     progress: np.ndarray  # how much the last epoch lowered `objective`, relative to it
     promise: np.ndarray  # what a Newton step promised before the last epoch
     estimate: np.ndarray  # of the distance to the optimum, relative to the objective
-    damping: np.ndarray  # of Newton steps: the share of the peak curvature that every row is given
+    damping: np.ndarray  # of Newton steps: the share of the peak curvature that `Expansion` lends the rows
     is_full_batch: bool = False
     idle: int = 0  # Newton steps in a row that gained nothing
     has_used_dual: bool = False

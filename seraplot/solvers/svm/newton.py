@@ -82,9 +82,8 @@ def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: fl
     if not backend.accelerated:
         rows = backend.where_true(weights > 0.0)
         if not rows.shape[0]:
-            return gb * block.mean - gw, -gb / (sharpness * xp.max(block.cost)) - (
-                gb * block.mean - gw
-            ) @ block.mean
+            dw = gb * block.mean - gw
+            return dw, -gb / (sharpness * xp.max(block.cost)) - dw @ block.mean
         F, weights = F.take(rows), xp.take(weights, rows)
     m, p = F.n_rows, F.n_columns
     mass = xp.sum(weights) + TINY

@@ -36,9 +36,13 @@ def smoothed_iterations(
     if not task.loss.classifies:
         widest *= np.maximum(primal, problem.floor) / (problem.cost * task.constant.weight) + task.loss.edge
     width, record, waited, expansion = doubt * widest, np.inf, 0, None
-    while (active := task.unsolved(best)).any() and waited < _PATIENCE:
+
+    def expanded() -> Expansion:
         smooth = problem.loss.smoothed(backend, backend.asarray(width[:, None]))
-        expansion = expansion or Expansion(data, problem, smooth, model, scores, active)
+        return Expansion(data, problem, smooth, model, scores, active)
+
+    while (active := task.unsolved(best)).any() and waited < _PATIENCE:
+        expansion = expansion or expanded()
         expansion.active = active
         model = choose(data, active, expansion.newton_step()[0], model)
         promise, rounding = expansion.decrement(exact=True), expansion.rounding
@@ -57,8 +61,7 @@ def smoothed_iterations(
         expansion = scores = None  # their row state would double the memory of the next pass
         (scores, primal), dual = evaluate(data, problem, model), best.dual
         if wants_dual:
-            smooth = problem.loss.smoothed(backend, backend.asarray(width[:, None]))
-            expansion = Expansion(data, problem, smooth, model, scores, active)
+            expansion = expanded()
             dual = _dual(data, problem, expansion)
         best = best.improved(data, model, primal, dual)
         yield best, model, in_doubt
