@@ -1,4 +1,4 @@
-"""Every Python example in the docs runs; a page's examples share their names."""
+"""Every Python example in the docs runs."""
 
 import os
 import re
@@ -11,10 +11,18 @@ from sklearn.datasets import dump_svmlight_file
 from support import ESTIMATORS, problem
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = {
-    page.name: "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-}
+
+
+def scripts():
+    """A page's examples share one script, but one with a `__main__` guard is a script of its own.
+
+    Its workers import it, and would otherwise all run the rest of the page at once, on the same files.
+    """
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+        programs = [block for block in blocks if "__main__" in block]
+        shared = "\n".join(block for block in blocks if block not in programs)
+        yield from (pytest.param(code, id=page.name) for code in [shared, *programs] if code)
 
 
 def run(*args, cwd=None):
@@ -24,11 +32,11 @@ def run(*args, cwd=None):
     )
 
 
-@pytest.mark.parametrize("page", [name for name, code in EXAMPLES.items() if code])
-def test_examples(page, tmp_path, request):
-    if "import cupy" in EXAMPLES[page]:
+@pytest.mark.parametrize("code", list(scripts()))
+def test_examples(code, tmp_path, request):
+    if "import cupy" in code:
         request.getfixturevalue("cupy")
-    (tmp_path / "example.py").write_text(EXAMPLES[page], "utf-8")
+    (tmp_path / "example.py").write_text(code, "utf-8")
     result = run("example.py", cwd=tmp_path)
     assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
 
