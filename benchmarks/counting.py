@@ -194,8 +194,8 @@ class CountingBackend(Backend):
     def eye(self, size: int) -> Any:
         return self._kernel(np.eye, size)
 
-    def put(self, vector: Any, indices: Any, values: Any) -> Any:
-        return self._kernel(CPU.put, vector, indices, values)
+    def put(self, array: Any, indices: Any, values: Any) -> Any:
+        return self._kernel(CPU.put, array, indices, values)
 
     def square_sums(self, matrix: Any, axis: int | None) -> Any:
         return self._kernel(CPU.square_sums, matrix, axis)

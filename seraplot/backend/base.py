@@ -93,12 +93,12 @@ class Backend:
     def rows_of_runs(self, runs: Array, length: int) -> Array:
         return self.xp.reshape(runs[:, None] * length + self.arange(length), (-1,))
 
-    def put(self, vector: Array, indices: Array, values: Array) -> Array:
-        """A copy of `vector` with `values` at the ascending `indices`, of which there is at least one."""
+    def put(self, array: Array, indices: Array, values: Array) -> Array:
+        """A copy of `array` with `values` at one or more ascending `indices` of its last axis."""
         xp = self.xp
-        positions = self.arange(vector.shape[0])
+        positions = self.arange(array.shape[-1])
         nearest = xp.minimum(xp.searchsorted(indices, positions), indices.shape[0] - 1)
-        return xp.where(xp.take(indices, nearest) == positions, xp.take(values, nearest), vector)
+        return xp.where(xp.take(indices, nearest) == positions, xp.take(values, nearest, axis=-1), array)
 
     def smallest(self, vector: Array, count: int) -> Array:
         """Ascending indices of the `count` smallest entries."""

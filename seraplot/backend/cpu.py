@@ -109,9 +109,9 @@ class NumpyBackend(Backend):
             return matrix.T[:, : whole * length].reshape(width, whole, length)[:, runs].reshape(width, -1).T
         return matrix[: whole * length].reshape(whole, length, width)[runs].reshape(-1, width)
 
-    def put(self, vector: Array, indices: Array, values: Array) -> Array:
-        result = vector.copy()
-        result[indices] = values
+    def put(self, array: Array, indices: Array, values: Array) -> Array:
+        result = array.copy(order="K")
+        result[..., indices] = values
         return result
 
     def smallest(self, vector: Array, count: int) -> Array:

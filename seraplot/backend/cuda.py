@@ -71,9 +71,9 @@ class CupyBackend(Backend):
         cupy = self._cupy  # compat's `clip` waits for the device, and cannot be fused
         return cupy.minimum(cupy.maximum(array, low), high)
 
-    def put(self, vector: Array, indices: Array, values: Array) -> Array:
-        result = vector.copy()
-        result[indices] = values
+    def put(self, array: Array, indices: Array, values: Array) -> Array:
+        result = array.copy(order="K")
+        result[..., indices] = values
         return result
 
     def square_sums(self, matrix: Array, axis: int | None) -> Array:

@@ -54,6 +54,10 @@ class Matrix(ABC):
         """A copy of the numbered rows."""
 
     @abstractmethod
+    def columns(self, columns: Array) -> "Matrix":
+        """A copy of the numbered columns."""
+
+    @abstractmethod
     def astype(self, dtype: Any) -> "Matrix":
         """The matrix in another type; itself if it has that type."""
 
@@ -167,6 +171,9 @@ class Dense(Matrix):
     def take(self, rows: Array) -> Matrix:
         return Dense(self.backend.take_rows(self.array, rows), self.backend)
 
+    def columns(self, columns: Array) -> Matrix:
+        return Dense(self.backend.take_rows(self.array.T, columns).T, self.backend)
+
     def take_runs(self, runs: Array, length: int) -> Matrix:
         return Dense(self.backend.take_runs(self.array, runs, length), self.backend)
 
@@ -212,6 +219,9 @@ class Csr(Matrix):
 
     def take(self, rows: Array) -> Matrix:
         return Csr(self.array[rows], self.backend)
+
+    def columns(self, columns: Array) -> Matrix:
+        return Csr(self.array[:, columns], self.backend)
 
     def astype(self, dtype: Any) -> Matrix:
         return self if dtype == self.dtype else self._with_values(self.array.data.astype(dtype))

@@ -87,7 +87,12 @@ def stream_on(stream: Stream, origin: Backend, target: Backend) -> Stream:
         return stream
 
     def move(value: Any) -> Any:
-        return value and type(value)(*(moved(array, origin, target) for array in vars(value).values()))
+        return value and replace(
+            value,
+            **{
+                name: moved(array, origin, target) for name, array in vars(value).items() if array is not None
+            },
+        )
 
     return replace(
         stream,
@@ -113,11 +118,14 @@ def read_stream(record: Record) -> Stream:
     def part(name: str, *fields: str) -> list[np.ndarray]:
         return [CPU.floats(record.arrays[f"stream/{name}_{field}"]) for field in fields]
 
-    has_curvature = "stream/curvature_mass" in record.arrays
+    curvature = None
+    if "stream/curvature_mass" in record.arrays:
+        corner = (record.arrays.get(f"stream/curvature_{field}") for field in ("heavy", "corner"))
+        curvature = Curvature(*part("curvature", "mass", "mean", "spread"), *corner)
     return Stream(
         Model(*part("model", "w", "b")),
         Model(*part("average", "w", "b")),
         objective=record.arrays.get("stream/objective"),
-        curvature=Curvature(*part("curvature", "mass", "mean", "spread")) if has_curvature else None,
+        curvature=curvature,
         **record.document["stream"],
     )

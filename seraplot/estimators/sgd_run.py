@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from seraplot.data.census import widened
 from seraplot.estimators import records, resuming
 from seraplot.estimators.base import Outcome, coefficients
 from seraplot.estimators.early_stopping import Holdout, has_stalled
@@ -62,9 +63,10 @@ class Run:
                 self._save()
                 raise
         state, problem = self.state, self.problem
-        if self.training.is_single and not self.data.is_single:
+        if self.training.is_single and (state.is_widened or not self.data.is_single):
+            wide = self.data.derive(widened)
             rise = (
-                rounded_objective(self.data, problem.loss, problem.penalty, problem.cost, state.best)
+                rounded_objective(wide, problem.loss, problem.penalty, problem.cost, state.best)
                 - state.objective
             )
             is_harmless = (rise <= _ROUNDING_LIMIT * np.maximum(state.objective, problem.floor)).all()

@@ -43,7 +43,7 @@ def test_no_host_read_inside_an_sgd_epoch(kind, loss, form, penalty, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("method", "budget"), [("interior", 85), ("careful", 135), ("newton", 1400), ("sweeps", 1800)]
+    ("method", "budget"), [("interior", 85), ("careful", 135), ("newton", 1600), ("sweeps", 1800)]
 )
 @pytest.mark.parametrize("kind", SVMS)
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])

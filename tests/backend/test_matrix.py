@@ -32,6 +32,7 @@ def check_operations(X, placed):
             (matrix.scatter(put(weights), put(centre)), centred.T @ (weights[:, None] * centred)),
             (matrix.rows(3, 9).dense(), X[3:9]),
             (matrix.take(put([8, 2, 5])).dense(), X[[8, 2, 5]]),
+            (matrix.columns(put([1, 4])).dense(), X[:, [1, 4]]),
             (matrix.take_runs(put([1, 4]), 3).dense(), X[[3, 4, 5, 12, 13, 14]]),
             (matrix.rows(0, 9).astype(backend.xp.float64).row_gram(put(centre)), centred[:9] @ centred[:9].T),
         ]

@@ -1,11 +1,14 @@
 """The loss's Hessian as moments of the rows, each row weighted by its curvature."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import Dataset, summed
 from seraplot.data.partition import Partition
+from seraplot.solvers.heavy import heavy_columns
 from seraplot.solvers.problem import Problem
 from seraplot.solvers.searches import TINY
 
@@ -31,6 +34,8 @@ class Curvature:
     mass: Array  # (K,): the Hessian in b
     mean: Array  # (K, p)
     spread: Array  # (K, p, p), or its diagonal (K, p)
+    heavy: Array = None  # beside a diagonal: the heavy columns (k,), if there are any
+    corner: Array = None  # (K, k, k): their full spread
 
     @property
     def is_full(self) -> bool:
@@ -39,10 +44,40 @@ class Curvature:
     def diagonal(self, backend: Backend) -> Array:
         return backend.xp.linalg.diagonal(self.spread) if self.is_full else self.spread
 
+    def of_heavy(self, backend: Backend) -> "Curvature":
+        """The full curvature of the heavy columns alone."""
+        return Curvature(self.mass, backend.select(self.mean, self.heavy), self.corner)
+
     def scaled(self, factor: Array) -> "Curvature":
         """The curvature of the loss times `factor` (K,)."""
         spread = self.spread * (factor[:, None, None] if self.is_full else factor[:, None])
-        return Curvature(self.mass * factor, self.mean, spread)
+        corner = None if self.corner is None else self.corner * factor[:, None, None]
+        return Curvature(self.mass * factor, self.mean, spread, self.heavy, corner)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to measure of rows that each have `cost` times their weight."""
+
+    cost: float
+    centred: bool
+    full: bool
+    share: float  # of the rows that a full Hessian is drawn from
+    active: list[bool]  # the outputs that need a full Hessian
+    heavy: Array = None
+
+
+def measured(
+    data: Dataset, function: Callable[..., Curvature], plan: Plan, *args: Any, state: Any = None
+) -> Curvature:
+    """The curvature of all rows, where `function` takes `plan, *args` and calls `measure`."""
+    backend = data.backend
+    curvature = merged(backend, data.map(function, plan, *args, state=state))
+    if plan.full or plan.heavy is not None:
+        return curvature
+    if (heavy := heavy_columns(backend, backend.xp.sum(curvature.spread, axis=0))) is None:
+        return curvature
+    return measured(data, function, replace(plan, heavy=heavy), *args, state=state)
 
 
 def merged(backend: Backend, parts: list[Curvature]) -> Curvature:
@@ -59,7 +94,11 @@ def merged(backend: Backend, parts: list[Curvature]) -> Curvature:
     spread = about_mean(parts[0])
     for part in parts[1:]:
         spread = spread + about_mean(part)
-    return Curvature(mass, mean, spread)
+    if (heavy := parts[0].heavy) is None:
+        return Curvature(mass, mean, spread)
+    return Curvature(
+        mass, mean, spread, heavy, merged(backend, [part.of_heavy(backend) for part in parts]).spread
+    )
 
 
 def fits_full(data: Dataset, problem: Problem) -> bool:
@@ -79,35 +118,18 @@ def sample_size(data: Dataset) -> int:
     return int(min(rows * (8 if data.accelerated else 1), max(p, data.backend.free_bytes() / (32 * p))))
 
 
-def sampling_damping(n_columns: int, n_rows: float) -> float:
-    """The share of its diagonal that guards a sampled Hessian against directions that the sample missed."""
-    return min(1.0, n_columns / n_rows) ** 2 / 100
+def measure(partition: Partition, weights: Array, plan: Plan) -> Curvature:
+    """A partition's curvature, where its rows have `weights` (K, n)."""
+    return _full(partition, weights, plan) if plan.full else _diagonal(partition, weights, plan)
 
 
-def measure(
-    partition: Partition,
-    weights: Array,
-    active: list[bool],
-    share: float,
-    full: bool,
-    centred: bool,
-    cost: float,
-) -> Curvature:
-    """A partition's curvature, where its rows have `cost · weights` (K, n)."""
-    if full:
-        return _full(partition, weights, active, share, centred, cost)
-    return _diagonal(partition, weights, centred, cost)
-
-
-def _full(
-    partition: Partition, weights: Array, active: list[bool], share: float, centred: bool, cost: float
-) -> Curvature:
-    """For the active rows of `weights` (K, n), from the rows of X that have weight, or `share` of all rows.
+def _full(partition: Partition, weights: Array, plan: Plan) -> Curvature:
+    """For the active rows of `weights` (K, n), from the rows of X that have weight, or a share of all rows.
 
     A row is drawn with a chance in proportion to its weight, and then stands for those that were not.
     """
     backend, xp, p = partition.backend, partition.backend.xp, partition.source.matrix.n_columns
-    quota = share * partition.n_rows
+    active, share, quota = plan.active, plan.share, plan.share * partition.n_rows
 
     def one(output: int) -> tuple[Array, Array, Array]:
         own, least, nothing = (
@@ -122,28 +144,40 @@ def _full(
         rows = backend.where_true(own > (least * partition.lottery if share < 1 else 0.0))
         if not rows.shape[0]:
             return nothing
-        X, own = partition.source.take(rows).astype(xp.float64), cost * xp.maximum(xp.take(own, rows), least)
+        X, own = (
+            partition.source.take(rows).astype(xp.float64),
+            plan.cost * xp.maximum(xp.take(own, rows), least),
+        )
         mass = xp.sum(own, keepdims=True)
-        mean = X.combine(own) / (mass + TINY) if centred else backend.zeros(p)
+        mean = X.combine(own) / (mass + TINY) if plan.centred else backend.zeros(p)
         return mass, mean[None, :], X.scatter(own, mean)[None, ...]
 
     if len(active) == 1:
         return Curvature(*one(0))
-    is_heavy = min(quota, partition.n_rows) * p * p > 2**22
-    parts = backend.map(one, range(len(active))) if is_heavy else map(one, range(len(active)))
+    is_slow = min(quota, partition.n_rows) * p * p > 2**22
+    parts = backend.map(one, range(len(active))) if is_slow else map(one, range(len(active)))
     return Curvature(*(xp.concat(field) for field in zip(*parts, strict=True)))
 
 
-def _diagonal(partition: Partition, weights: Array, centred: bool, cost: float) -> Curvature:
+def _diagonal(partition: Partition, weights: Array, plan: Plan) -> Curvature:
     """From all rows, with `weights` (K, n)."""
-    xp, weights = partition.backend.xp, cost * weights
+    xp, weights = partition.backend.xp, plan.cost * weights
 
     def moments(X: Matrix, rows: slice) -> tuple[Array, Array]:
         second = X.combine_squares(weights[:, rows])
-        return X.combine(weights[:, rows]) if centred else 0.0 * second, second
+        return X.combine(weights[:, rows]) if plan.centred else 0.0 * second, second
 
     first, second = summed(partition.source.over_chunks(moments))
     mass = xp.sum(weights, axis=1)
     mean = first / (mass[:, None] + TINY)
     # Round-off in the difference must not leave a constant column with less than no spread.
-    return Curvature(mass, mean, xp.maximum(second - first * mean, 1e-12 * second))
+    spread = xp.maximum(second - first * mean, 1e-12 * second)
+    if plan.heavy is None:
+        return Curvature(mass, mean, spread)
+    centres = partition.backend.select(mean, plan.heavy)
+
+    def corner(X: Matrix, rows: slice) -> Array:
+        own = X.columns(plan.heavy)
+        return xp.stack([own.scatter(weights[k, rows], centres[k, :]) for k in range(weights.shape[0])])
+
+    return Curvature(mass, mean, spread, plan.heavy, summed(partition.source.over_chunks(corner)))

@@ -14,7 +14,7 @@ from seraplot.data.source import joined
 from seraplot.objectives.losses import Loss, Piecewise
 from seraplot.objectives.penalty import soft_threshold
 from seraplot.solvers.primal import curvature as curvatures
-from seraplot.solvers.primal.curvature import Curvature
+from seraplot.solvers.primal.curvature import Curvature, Plan
 from seraplot.solvers.primal.lasso import lasso_step
 from seraplot.solvers.primal.metric import Metric
 from seraplot.solvers.problem import Model, Problem
@@ -87,22 +87,11 @@ class Expansion:
     @functools.cached_property
     def metric(self) -> Metric:
         data, problem, backend = self.data, self.problem, self.data.backend
-        quota = curvatures.sample_size(data)
-        share = quota / data.n_rows if self._is_sampled else 1.0
+        share = curvatures.sample_size(data) / data.n_rows if self._is_sampled else 1.0
         curvature = self._measured(share, curvatures.fits_full(data, problem))
         if share < 1 and curvature.is_full and not problem.penalty.l2:
             curvature = self._with_rare_columns(curvature)
-        damping = (
-            curvatures.sampling_damping(data.n_columns, quota) * (self.curved > quota) * curvature.is_full
-        )
-        return Metric(
-            backend,
-            curvature,
-            problem,
-            data.is_single,
-            backend.asarray(damping[:, None]),
-            self.active.tolist(),
-        )
+        return Metric(backend, curvature, problem, data.is_single, active=self.active.tolist())
 
     @functools.cached_property
     def gradient(self) -> Array:
@@ -169,8 +158,8 @@ class Expansion:
         )
 
     def _measured(self, share: float, full: bool) -> Curvature:
-        args = (self.active.tolist(), share, full, self.problem.fit_intercept, self.problem.cost)
-        return curvatures.merged(self.data.backend, self.data.map(_curvature, *args, state=self.rows))
+        plan = Plan(self.problem.cost, self.problem.fit_intercept, full, share, self.active.tolist())
+        return curvatures.measured(self.data, _curvature, plan, state=self.rows)
 
     def _with_rare_columns(self, sampled: Curvature) -> Curvature:
         """A column that the sample missed takes its spread from all rows, since no penalty supplies one."""
@@ -199,7 +188,9 @@ class Expansion:
         if not metric.curvature.is_full:
             gain = 1.0 / metric.diagonal
             return self._completed(soft_threshold(self.data.backend, w - gain * self.gradient, l1 * gain) - w)
-        return self._lasso(metric.product, metric.solve_on, _LASSO_ROUNDS[True])
+        return self._lasso(
+            metric.product, lambda free, right: metric.solver_on(free)(right), _LASSO_ROUNDS[True]
+        )
 
     @functools.cached_property
     def _newton(self) -> tuple[Model, Array]:
@@ -214,8 +205,12 @@ class Expansion:
 
     def _solve_on(self, free: Array, right: Array) -> Array:
         """Conjugate gradients with the Hessian of all rows, on the coefficients where `free` is 1."""
-        backend, solve, product = self.data.backend, self.metric.solve, self._hessian_product
-        limit = _LASSO_CG_LIMIT if self.problem.penalty.l1 else _CG_LIMIT
+        backend, metric, product = self.data.backend, self.metric, self._hessian_product
+        solve, limit = (
+            (metric.solver_on(free), _LASSO_CG_LIMIT)
+            if self.problem.penalty.l1
+            else (metric.solve, _CG_LIMIT)
+        )
         args = (free * right, _CG_REDUCTION, limit, _all(backend.xp))
         return conjugate_gradients(backend, lambda dw: free * product(dw), solve, *args)
 
@@ -281,11 +276,9 @@ def _differentiate(
     )
 
 
-def _curvature(
-    partition: Partition, terms: RowTerms, active: list[bool], share: float, full: bool, *rest: Any
-) -> Curvature:
-    rows = (partition, terms.curvatures) if full else terms.curved
-    return curvatures.measure(*rows, active, share, full, *rest)
+def _curvature(partition: Partition, terms: RowTerms, plan: Plan) -> Curvature:
+    rows = (partition, terms.curvatures) if plan.full else terms.curved
+    return curvatures.measure(*rows, plan)
 
 
 def _hessian_product(partition: Partition, terms: RowTerms, direction: Model) -> tuple[Array, Array]:

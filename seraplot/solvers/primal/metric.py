@@ -9,9 +9,9 @@ from seraplot.solvers.primal.curvature import Curvature
 from seraplot.solvers.problem import Problem
 from seraplot.solvers.searches import TINY
 
-# Keeps round-off in the gradient from moving duplicated and constant columns far, where no penalty does.
-_RIDGE = {True: 1e-6, False: 1e-12}  # keyed by single precision
-_PENALISED_RIDGE = 1e-14
+# Keeps round-off in the gradient from moving duplicated and constant columns far. float32 needs the
+# larger one where no penalty holds them.
+_RIDGE, _SINGLE_RIDGE = 1e-14, 1e-6
 # From here a CPU keeps a factor for each output, which costs a third of an inverse.
 _FACTORISED_COLUMNS = 128
 
@@ -19,7 +19,8 @@ _FACTORISED_COLUMNS = 128
 class Metric:
     """Acts on centred gradients, those of the model `w·(x − mean) + b`, in which w and b do not interact.
 
-    `damping` adds that share of the diagonal, for a Hessian or a gradient that is known from a sample.
+    `damping` adds that share of the diagonal, for steps that know the Hessian or the gradient from few rows.
+    It hides the flattest directions, so a damped metric must not judge the distance to the optimum.
     A full metric need only be right for the `active` outputs.
     """
 
@@ -36,18 +37,23 @@ class Metric:
         self._active = active
         spread = curvature.diagonal(backend)
         l2 = problem.penalty.l2
-        ridge = _PENALISED_RIDGE if l2 else _RIDGE[single]
-        self._extra = (ridge * curvature.is_full + damping) * spread + l2
+        ridge = _SINGLE_RIDGE if single and not l2 else _RIDGE
+        self._ridge: Array = ridge * spread if curvature.is_full else 0.0
+        self._extra = self._ridge + damping * spread + l2
         self.flat: Array = 0.0
         if not l2:  # a column that no row curves still gets a finite step, for the line search to shorten
             least = ridge * curvature.mass[:, None] * (self.mean * self.mean)
             self.flat = backend.floats(spread + least == 0.0)
-            self._extra = self._extra + least + self.flat
+            self._extra = self._extra + backend.xp.maximum(least - spread, 0.0) + self.flat
         self.diagonal = spread + self._extra
         self.intercept_gain = float(problem.fit_intercept) / (
             curvature.mass + backend.floats(curvature.mass < TINY)
         )
         self._solve: Callable[[Array], Array] | None = None
+        self._corner = None
+        if curvature.heavy is not None:
+            self._corner = Metric(backend, curvature.of_heavy(backend), problem, single)
+            self._ridge = backend.put(0.0 * spread, curvature.heavy, self._corner._ridge)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_solve": None}  # a worker factorises for itself
@@ -68,7 +74,11 @@ class Metric:
 
     def solve(self, centred: Array) -> Array:
         if not self.curvature.is_full:
-            return centred / self.diagonal
+            return (
+                centred / self.diagonal
+                if self._corner is None
+                else self._cornered(self._corner.solve, centred)
+            )
         if self._solve is None:
             self._solve = self._factorised()
         return self._solve(centred)
@@ -77,11 +87,28 @@ class Metric:
         """The inverse of `solve`, for a full metric."""
         return (self.curvature.spread @ dw[:, :, None])[:, :, 0] + self._extra * dw
 
-    def solve_on(self, free: Array, right: Array) -> Array:
-        """`solve` for a full metric, on the coefficients where `free` is 1. The others stay at zero."""
-        (matrices, scale), eye = self._scaled(slice(None)), self.backend.eye(right.shape[1])
-        system = self.backend.xp.where(eye > 0.0, eye, matrices * (free[:, :, None] * free[:, None, :]))
-        return free * scale * self.backend.solver(system)(scale * right)
+    def solver_on(self, free: Array) -> Callable[[Array], Array]:
+        """`solve` on the coefficients where `free` (K, p) is 1, for right sides that are zero elsewhere."""
+        backend = self.backend
+        if self._corner is not None:
+            return functools.partial(
+                self._cornered, self._corner.solver_on(backend.select(free, self.curvature.heavy))
+            )
+        if not self.curvature.is_full:
+            return self.solve
+        (matrices, scale), eye = self._scaled(slice(None)), backend.eye(free.shape[1])
+        solve = backend.solver(
+            backend.xp.where(eye > 0.0, eye, matrices * (free[:, :, None] * free[:, None, :]))
+        )
+        return lambda right: free * scale * solve(scale * right)
+
+    def unresolved(self, solve: Callable[[Array], Array], centred: Array) -> Array:
+        """The part of a gradient along directions flatter than the ridge, whose step `solve` understates."""
+        return self._ridge * solve(self._ridge * solve(centred))
+
+    def _cornered(self, solve_corner: Callable[[Array], Array], right: Array) -> Array:
+        backend, heavy = self.backend, self.curvature.heavy
+        return backend.put(right / self.diagonal, heavy, solve_corner(backend.select(right, heavy)))
 
     def _scaled(self, outputs: slice) -> tuple[Array, Array]:
         """The matrices scaled to a unit diagonal, which frees them of the columns' units, and that scale."""

@@ -1,5 +1,7 @@
 """How far the smoothed objective can still fall. docs/maths.md gives the reasoning."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from seraplot.backend.base import Array
@@ -15,7 +17,7 @@ _TRUSTED_ROWS, _WORST_SHORTFALL = 6.0, 100.0
 _FEWEST_ROWS = 1.5
 _STUCK_SHORTFALL = 1e7
 # No direction is taken to be flatter than this share of its column, which is where round-off sets in.
-_FLATTEST = {True: 1e-9, False: 1e-22}  # keyed by single precision
+_FLATTEST = {True: 1e-13, False: 1e-22}  # keyed by single precision
 _RARE = 1e-2
 _GROUPS, _GROUP_ROWS, _FEWEST_GROUPED = 4, 64, 16
 
@@ -27,7 +29,7 @@ class Distance:
         if penalty.l1:  # the subgradient nearest to zero
             signs = xp.copysign(0.0 * w + penalty.l1, w)
             slope = xp.where(w == 0.0, soft_threshold(backend, slope, penalty.l1), slope + signs)
-        self._expansion, self._squares = expansion, slope * slope
+        self._expansion, self._slope, self._squares = expansion, slope, slope * slope
         self._least = penalty.l2 + _FLATTEST[data.is_single] * expansion.metric.diagonal
         falls, metric = self._squares / self._least, expansion.metric
         sums = xp.sum(falls, axis=1), xp.sum(falls * metric.flat, axis=1), expansion.intercept_decrement
@@ -57,6 +59,20 @@ class Distance:
             proven = _STUCK_SHORTFALL * promise + self._loose if is_stuck else np.inf
             fall = np.where(expansion.rows_per_column < _FEWEST_ROWS, proven, fall)
         return np.fmin(self.bound, fall)
+
+    def overlooked(self) -> np.ndarray:
+        """What may be gained along directions that are too flat for a Newton step to follow.
+
+        The difference of two nearly equal columns, such as a start and an end time, can be all that matters.
+        """
+        expansion, backend, slope = self._expansion, self._expansion.data.backend, self._slope
+        metric, gain = expansion.metric, 0.0
+        solve: Callable[[Array], Array] = metric.solve
+        if expansion.problem.penalty.l1:  # whose step can run out of rounds on the way along one
+            solve = metric.solver_on(backend.floats((expansion.model.w != 0.0) | (slope != 0.0)))
+            gain = backend.dots(slope, solve(slope))
+        flat = metric.unresolved(solve, slope)
+        return np.fmin(self.bound, 0.5 * backend.to_host(gain + backend.dots(flat, flat / self._least)))
 
     def without_outliers(self) -> np.ndarray:
         """The best gain along one column if that had its typical spread.

@@ -6,7 +6,7 @@ from seraplot.data.dataset import Dataset, summed
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.solvers.primal import curvature as curvatures
-from seraplot.solvers.primal.curvature import Curvature
+from seraplot.solvers.primal.curvature import Curvature, Plan
 from seraplot.solvers.primal.expansion import Expansion
 from seraplot.solvers.primal.metric import Metric
 from seraplot.solvers.problem import Model, Problem
@@ -75,9 +75,7 @@ def minibatch_epoch(
 def _metric(data: Dataset, problem: Problem, size: int, curvature: Curvature) -> Metric:
     """The metric of a first epoch, whose batches of `size` rows have no full gradient to lean on."""
     damping: Array = 0.0
-    if curvature.is_full:
-        damping = curvatures.sampling_damping(data.n_columns, min(curvatures.sample_size(data), data.n_rows))
-    elif data.is_sparse:
+    if data.is_sparse and not curvature.is_full:
         # A rare column is in few rows of a batch, and all the rare columns of a row move for its sake.
         damping = _RARE_DAMPING * data.stored / size / (data.sum(_column_counts) + 1.0)
     return Metric(data.backend, curvature, problem, data.is_single, damping)
@@ -94,13 +92,11 @@ def _column_counts(partition: Partition) -> Array:
 def _first_curvature(data: Dataset, problem: Problem, smooth: Loss, model: Model) -> Curvature:
     """At a constant model all rows are curved alike, so one covariance serves every output."""
     share, full = min(1.0, curvatures.sample_size(data) / data.n_rows), curvatures.fits_full(data, problem)
-    parts = data.map(_plain_curvature, smooth, model.b, share, full, problem.fit_intercept, problem.cost)
-    return curvatures.merged(data.backend, parts)
+    plan = Plan(problem.cost, problem.fit_intercept, full, share, [True])
+    return curvatures.measured(data, _plain_curvature, plan, smooth, model.b)
 
 
-def _plain_curvature(
-    partition: Partition, smooth: Loss, b: Array, share: float, full: bool, centred: bool, cost: float
-) -> Curvature:
+def _plain_curvature(partition: Partition, plan: Plan, smooth: Loss, b: Array) -> Curvature:
     backend, xp = partition.backend, partition.backend.xp
     rows = slice(0, partition.n_rows, max(1, partition.n_rows // 1009))
     t = partition.targets(rows)
@@ -108,4 +104,4 @@ def _plain_curvature(
     # Rows that lie off the curved stretch of the loss reach it during the epoch.
     level = xp.maximum(level, 0.5 * xp.max(backend.zeros(1) + smooth.peak_curvature))
     weights = partition.weighted(backend.zeros((1, partition.n_rows)) + level)
-    return curvatures.measure(partition, weights, [True], share, full, centred, cost)
+    return curvatures.measure(partition, weights, plan)

@@ -15,7 +15,7 @@ from seraplot.data.partition import Partition, total_weight
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
 from seraplot.solvers.primal import curvature as curvatures
-from seraplot.solvers.primal.curvature import Curvature
+from seraplot.solvers.primal.curvature import Curvature, Plan
 from seraplot.solvers.primal.metric import Metric
 from seraplot.solvers.problem import Model, Problem, baseline, choose, evaluate
 from seraplot.solvers.searches import TINY
@@ -30,8 +30,12 @@ _LEAST_QUOTA, _MOST_QUOTA = 1500, 5000
 # Every row lends the metric this share of the curvature that it would have on the margin, or the share
 # that this many rows are of those seen.
 _LEAST_CURVATURE, _PRIOR_ROWS = 0.0005, 40
+# Under the hinge, rows with a loss have no curvature to stop a step, so their share of this many is added.
+_HINGE_ROWS = 300
 # In the metric, the L2 penalty counts as this many rows, or this many times itself if that is less.
 _PENALTY_ROWS, _PENALTY_FACTOR = 5.0, 100.0
+# Until it has this many rows for each column, a full metric gets up to this share of its diagonal added.
+_DAMPED_ROWS, _DAMPING = 8, 0.01
 # Steps keep their full length for this many batches.
 _SETTLING_BATCHES = 5
 _LARGE_BATCH = 1024
@@ -83,21 +87,22 @@ def learn(data: Dataset, problem: Problem, options: Options, stream: Stream) -> 
     width = (
         widest(problem, np.minimum(typical, 3 * before) if n_rows > _MEASURABLE_ROWS else typical)
         * 0.5
-        * maturity**0.25
+        * maturity**0.4
     )
     smooth = (
         problem.loss.smoothed(backend, backend.asarray(width[:, None]))
         if options.precondition
         else problem.loss
     )
-    is_stale = options.precondition and _is_stale(data, problem, smooth, stream, scores)
+    least = _least(problem.loss, typical, rows_seen)
+    is_stale = options.precondition and _is_stale(data, problem, smooth, stream, scores, least)
 
     gain, model, after, failed = np.ones(data.n_outputs), stream.model, before, np.ones(data.n_outputs, bool)
     for attempt in range(_ATTEMPTS):
         preconditioner = None
         if options.precondition:
             if attempt == (0 if is_stale else 1):  # a chunk that fails is unlike those that were measured
-                stream = _measured(data, problem, smooth, stream, scores)
+                stream = _measured(data, problem, smooth, stream, scores, least)
             metric = stream.metric or _metric(data, problem, stream)
             stream = stream if stream.metric else replace(stream, metric=metric)
             stable = options.batch_size / (options.batch_size + 2 * metric.dimension)
@@ -145,7 +150,8 @@ def _metric(data: Dataset, problem: Problem, stream: Stream) -> Metric:
     cautious = replace(
         problem, penalty=Penalty(max(l2, min(_PENALTY_FACTOR * l2, _PENALTY_ROWS / stream.rows_measured)))
     )
-    damping = curvatures.sampling_damping(data.n_columns, stream.rows_measured) * stream.curvature.is_full
+    rows = max(1.0, stream.rows_measured / data.n_columns)
+    damping = _DAMPING / rows**2 * (stream.curvature.is_full and rows < _DAMPED_ROWS)
     return Metric(data.backend, stream.curvature, cautious, data.is_single, damping)
 
 
@@ -154,7 +160,9 @@ def _quota(data: Dataset) -> int:
     return min(max(curvatures.sample_size(data), _LEAST_QUOTA), _MOST_QUOTA)
 
 
-def _is_stale(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array) -> bool:
+def _is_stale(
+    data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array, least: float
+) -> bool:
     """Whether this chunk's curvature should be measured."""
     quota = _quota(data)
     due = quota * (1 + math.log2(max(1.0, (stream.rows_seen + data.n_rows) / quota)))
@@ -163,13 +171,14 @@ def _is_stale(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, sco
     if problem.loss.is_quadratic or data.n_rows <= _MEASURABLE_ROWS:
         return False
     # As a model sharpens, fewer rows are curved, and a metric that remembers more holds it back.
-    mass = problem.cost * data.sum(_mass, smooth, state=scores) + _least(stream, data) * smooth.peak_curvature
+    mass = problem.cost * data.sum(_mass, smooth, state=scores) + least * smooth.peak_curvature
     return bool(data.backend.xp.any(stream.curvature.mass[:, None] > _TOO_STIFF * mass))
 
 
-def _least(stream: Stream, data: Dataset) -> float:
+def _least(loss: Loss, typical: np.ndarray, rows_seen: int) -> float:
     """The share of the peak curvature that every row gets: a young model tells little of which have it."""
-    return min(0.5, max(_LEAST_CURVATURE, _PRIOR_ROWS / (stream.rows_seen + data.n_rows)))
+    rows = _PRIOR_ROWS + _HINGE_ROWS * min(1.0, typical.max()) * (loss.classifies and loss.has_kinks)
+    return float(min(0.5, max(_LEAST_CURVATURE, rows / rows_seen)))
 
 
 def _mass(partition: Partition, scores: Array, smooth: Loss) -> Array:
@@ -177,31 +186,29 @@ def _mass(partition: Partition, scores: Array, smooth: Loss) -> Array:
     return partition.backend.xp.sum(partition.weighted(own), axis=1, keepdims=True)
 
 
-def _measured(data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array) -> Stream:
+def _measured(
+    data: Dataset, problem: Problem, smooth: Loss, stream: Stream, scores: Array, least: float
+) -> Stream:
     """The stream with this chunk's curvature blended into its own."""
     backend, quota, old = data.backend, _quota(data), stream.curvature
     is_affordable = data.n_columns <= max(_ALWAYS_FULL, 4 * data.n_rows) and curvatures.fits_full(
         data, problem
     )
     full, count = is_affordable if old is None else old.is_full, min(data.n_rows, quota)
-    args = (smooth, _least(stream, data), count / data.n_rows, full, problem.fit_intercept, problem.cost)
-    new = curvatures.merged(backend, data.map(_curvature, *args, state=scores))
+    heavy, outputs = None if old is None else old.heavy, [True] * data.n_outputs
+    plan = Plan(problem.cost, problem.fit_intercept, full, count / data.n_rows, outputs, heavy)
+    new = curvatures.measured(data, _curvature, plan, smooth, least, state=scores)
+    if heavy is None and new.heavy is not None:
+        if data.n_rows > _MEASURABLE_ROWS:  # the earlier chunks have no corner to blend with
+            return replace(stream, curvature=new, rows_measured=count, metric=None)
+        new = replace(new, heavy=None, corner=None)
     if old is not None:
         share = backend.zeros(data.n_outputs) + count / (count + min(stream.rows_measured, quota))
         new = curvatures.merged(backend, [old.scaled(1.0 - share), new.scaled(share)])
     return replace(stream, curvature=new, rows_measured=stream.rows_measured + count, metric=None)
 
 
-def _curvature(
-    partition: Partition,
-    scores: Array,
-    smooth: Loss,
-    least: float,
-    share: float,
-    full: bool,
-    centred: bool,
-    cost: float,
-) -> Curvature:
+def _curvature(partition: Partition, scores: Array, plan: Plan, smooth: Loss, least: float) -> Curvature:
     own = smooth.curvature(partition.backend, scores, partition.targets())
     weights = partition.weighted(own + least * smooth.peak_curvature)
-    return curvatures.measure(partition, weights, [True] * partition.n_outputs, share, full, centred, cost)
+    return curvatures.measure(partition, weights, plan)

@@ -20,7 +20,7 @@ _ENOUGH_ROWS = 4
 _PLAUSIBLE = 0.25
 # and for at most this many; for only one where the rows are so few that a step on all is as quick as a batch.
 _MINIBATCH_EPOCHS, _FEW_ROWS = 8, 4000
-# An estimate under this share of the objective could end the run, so it is checked against outliers.
+# An estimate under this share of the objective could end the run, so it is checked further.
 _DOUBTED = 0.02
 # Kinks narrow by this factor at a time. Once their rounding costs under _FINE, they narrow reluctantly.
 _NARROWING, _FINE = 0.3, 2e-3
@@ -64,8 +64,12 @@ def assessed(state: State, expansion: Expansion, options: Options, tol: float | 
     if is_exact := (is_full_batch if options.precondition else not is_full):
         promise = expansion.decrement(exact=True)
     fall = distance.estimate(promise, is_stuck=state.idle > 1) if is_full or is_exact else distance.bound
-    if not problem.loss.is_quadratic and (fall < np.minimum(_DOUBTED * scale, distance.bound))[active].any():
-        doubt = distance.without_outliers()
+    if (fall < np.minimum(_DOUBTED * scale, distance.bound))[active].any():
+        doubt = distance.overlooked()
+        if (doubt > _FINE * scale)[active].any():  # in float32, that may be round-off in the gradient
+            state = replace(state, is_widened=True)
+        if not problem.loss.is_quadratic:
+            doubt = np.maximum(doubt, distance.without_outliers())
         fall = np.maximum(fall, doubt)
         is_full_batch |= bool((doubt > _DOUBTED * scale)[active].any())
     is_blunt = np.where(rounding > _FINE * scale, promise < 5 * rounding, fall < rounding)

@@ -4,8 +4,9 @@ import functools
 from dataclasses import dataclass, replace
 
 from seraplot.backend.base import Array, Backend
-from seraplot.backend.matrix import Matrix
+from seraplot.backend.matrix import Dense, Matrix
 from seraplot.objectives.penalty import soft_threshold
+from seraplot.solvers.heavy import heavy_columns
 from seraplot.solvers.searches import TINY
 
 
@@ -53,6 +54,18 @@ class Block:
         if not self.has_intercept:
             return 0.0 * self.v
         return self.X.combine(self.backend.zeros(self.X.n_rows) + 1 / self.X.n_rows)
+
+    @functools.cached_property
+    def heavy(self) -> Array | None:
+        """The numbers of the heavy columns, if there are any."""
+        backend, X = self.backend, self.X
+        squares = X.combine_squares(backend.zeros(X.n_rows) + 1 / X.n_rows)
+        return heavy_columns(backend, backend.xp.maximum(squares - self.mean * self.mean, 0.0))
+
+    @functools.cached_property
+    def heavy_copy(self) -> Matrix:
+        """Those columns, dense: cutting a sparse matrix at each step would make a GPU wait."""
+        return Dense(self.X.columns(self.heavy).dense(), self.backend)
 
     def residuals(self, w: Array, b: Array) -> Array:
         return self.t - self.X.scores(w) - b

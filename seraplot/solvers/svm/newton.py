@@ -5,9 +5,10 @@ Each round maximises the dual less `‖β − β₀‖² / 2σ`. Its primal is s
 Lagrangian method). A step is two products with X and a system as large as the free rows or the columns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from seraplot.backend.base import Array
+from seraplot.backend.matrix import Matrix
 from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
 from seraplot.solvers.svm.block import Block, Point
 
@@ -17,7 +18,7 @@ _DIRECT_SIZE = {False: 1000, True: 300}  # keyed by sparsity; larger systems go 
 _CG_LIMIT = {False: 300, True: 40}  # keyed by Backend.accelerated, which runs every loop to its end
 _UPDATED_ENTRIES, _UPDATED_SHARE = 2**18, 0.15
 _LAST_ROUND = 0.8  # the share of `tol` that the last round may leave
-_LINE_TRIALS = {False: 25, True: 5}
+_LINE_TRIALS = {False: 25, True: 8}
 
 
 def newton_steps(block: Block, start: Point, width: float, tol: float) -> Iterator[Point]:
@@ -90,18 +91,31 @@ def _direction(block: Block, weights: Array, gw: Array, gb: Array, sharpness: fl
     mean = F.combine(weights) / mass if block.has_intercept else block.mean
     right = gb * mean - gw
     if backend.accelerated or min(m, p) > _DIRECT_SIZE[F.is_sparse]:
-        second = F.combine_squares(weights)
-        gain = 1.0 / (1.0 + xp.maximum(second - mass * mean * mean, 1e-12 * second))
 
         def product(dw: Array) -> Array:
             return dw + F.combine(weights * (F.scores(dw) - mean @ dw))
 
-        limit = _CG_LIMIT[backend.accelerated]
-        dw = conjugate_gradients(backend, product, lambda g: gain * g, right, 0.02, limit, backend.is_done)
+        precondition, limit = _preconditioner(block, F, weights, mean), _CG_LIMIT[backend.accelerated]
+        dw = conjugate_gradients(backend, product, precondition, right, 0.02, limit, backend.is_done)
     elif p <= m:
-        dw = backend.solver((F.scatter(weights, mean) + backend.eye(p))[None, ...])(right[None, :])[0, :]
+        dw = backend.solver(_hessian(F, weights, mean))(right[None, :])[0, :]
     else:  # the Woodbury identity
         system = F.astype(xp.float64).row_gram(mean) + backend.eye(m) / weights
         z = backend.solver(system[None, ...])((F.scores(right) - mean @ right)[None, :])[0, :]
         dw = right - (F.combine(z) - mean * xp.sum(z))
     return dw, -gb / mass - mean @ dw
+
+
+def _preconditioner(block: Block, F: Matrix, weights: Array, mean: Array) -> Callable[[Array], Array]:
+    """Inverts the system's diagonal and its heavy corner."""
+    backend, xp, second = block.backend, block.backend.xp, F.combine_squares(weights)
+    gain = 1.0 / (1.0 + xp.maximum(second - xp.sum(weights) * mean * mean, 1e-12 * second))
+    if (heavy := block.heavy) is None:
+        return lambda g: gain * g
+    columns = block.heavy_copy if backend.accelerated else F.columns(heavy)
+    corner = backend.inverse(_hessian(columns, weights, xp.take(mean, heavy)))[0, ...]
+    return lambda g: backend.put(gain * g, heavy, corner @ xp.take(g, heavy))
+
+
+def _hessian(F: Matrix, weights: Array, mean: Array) -> Array:
+    return (F.scatter(weights, mean) + F.backend.eye(F.n_columns))[None, ...]
