@@ -96,6 +96,19 @@ def test_stream_through_a_file_and_a_pickle(kind, categories, tmp_path):
     assert excess(model, X, y, easy) <= 0.05
 
 
+@pytest.mark.parametrize(
+    ("kind", "loss"), [(sp.SGDClassifier, "log_loss"), (sp.SGDRegressor, "squared_error")]
+)
+@pytest.mark.parametrize("penalty", ["l2", None])
+def test_pair_among_many_columns_as_large(kind, loss, penalty):
+    model = kind(loss=loss, penalty=penalty)
+    X, y, easy = trips(model, span=1e6)
+    rng = np.random.default_rng(1)
+    others = 1e6 * scipy.sparse.random_array((len(y), 200), density=0.05, rng=rng)
+    X, easy = (scipy.sparse.hstack([part, others], format="csr") for part in (X, easy))
+    assert excess(model.fit(X, y), X, y, easy) <= promise(model)
+
+
 def test_lasso_where_one_far_row_makes_all_columns_alike():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(600, 80))

@@ -16,6 +16,8 @@ _TRUSTED_ROWS, _WORST_SHORTFALL = 6.0, 100.0
 # With fewer still, exact Newton steps are run until the gradient itself proves the distance.
 _FEWEST_ROWS = 1.5
 _STUCK_SHORTFALL = 1e7
+# Conjugate gradients under a diagonal metric meet the flattest direction last, and understate it this much.
+_DIAGONAL_SHORTFALL = 1e14
 # No direction is taken to be flatter than this share of its column, which is where round-off sets in.
 _FLATTEST = {True: 1e-13, False: 1e-22}  # keyed by single precision
 _RARE = 1e-2
@@ -50,10 +52,7 @@ class Distance:
         """From the gain that a Newton step promises. Steps that are stuck leave round-off in the gradient."""
         expansion = self._expansion
         if not expansion.metric.curvature.is_full:
-            # Conjugate gradients can miss the flattest directions; a penalty's bound does not.
-            penalty = expansion.problem.penalty
-            shortfall = _STUCK_SHORTFALL if penalty.l2 or penalty.l1 else _WORST_SHORTFALL
-            return np.fmin(self.bound, shortfall * promise + self._loose)
+            return np.fmin(self.bound, _DIAGONAL_SHORTFALL * promise + self._loose)
         fall = _shortfall(expansion.rows_per_column) * promise + self._loose
         if expansion.is_exact:
             proven = _STUCK_SHORTFALL * promise + self._loose if is_stuck else np.inf
