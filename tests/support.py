@@ -104,6 +104,22 @@ def optimum(model, X, y, weights=None):
     return objective(model, X, y, weights, at=(solutions[:, :-1], solutions[:, -1]))
 
 
+def lasso_optimum(model, X, y, weights=None):
+    """The least objective under L1, as a linear programme for a loss with kinks."""
+    (n, p), epsilon = X.shape, getattr(model, "epsilon", None)
+    weights = np.ones(n) if weights is None else weights
+    X = np.column_stack([X, np.full(n, model.fit_intercept)])
+    costs = np.r_[np.tile(np.r_[np.full(p, model.alpha), 0.0], 2), weights / weights.sum()]
+
+    def least(t):
+        signs = [t] if epsilon is None else [np.ones(n), -np.ones(n)]
+        rows = [np.hstack([sign[:, None] * X, -sign[:, None] * X, np.eye(n)]) for sign in signs]
+        limits = [sign * t - (epsilon or 0.0) for sign in signs]
+        return scipy.optimize.linprog(costs, A_ub=-np.vstack(rows), b_ub=-np.concatenate(limits)).fun
+
+    return sum(map(least, targets(model, y).T))
+
+
 def promise(model):
     """How far above the optimum a default fit may end."""
     return 1e-4 if hasattr(model, "c") else 1e-2

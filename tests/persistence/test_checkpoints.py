@@ -60,6 +60,10 @@ def assert_identical(model, other):
         (lambda X: X[:, :, None].repeat(20, 2).reshape(len(X), -1) ** 3, {"alpha": 1e-7}),
         (lambda X: scipy.sparse.csr_array(np.tile(X * (X > 1), 30)), {"tol": 1e-7}),
         (np.asarray, {"penalty": "l1", "early_stopping": True, "tol": None, "n_iter_no_change": 3}),
+        (
+            lambda X: scipy.sparse.csr_array(np.sin(X @ np.arange(2400).reshape(6, -1)) > 0.995),
+            {"penalty": "elasticnet"},
+        ),
         (np.asfortranarray, {"precondition": False, "batch_size": 50}),
     ],
 )

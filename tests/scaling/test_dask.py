@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from distributed import Client
+from sklearn.base import clone
 from support import CLASSIFIERS, ESTIMATORS, SGDS, SVM_LOSSES, assert_same_objective, problem
 
 import seraplot as sp
@@ -116,6 +117,16 @@ def test_checkpoint_moves_between_a_cluster_and_memory(kind, client):
     last = kind(early_stopping=True).fit(da.from_array(X, chunks=(3000, -1)), y, "run")
     assert last.history_[:2] == [first.history_[0], second.history_[1]]
     assert_same_objective(last, kind().fit(X, y), X, y)
+
+
+def test_wide_elastic_net_with_heavy_columns_and_without(client):
+    X, y = problem(sp.SGDClassifier, n=300, p=400, density=0.03)
+    heavy = np.column_stack([1e3 * X[:, :9].sum(axis=1, keepdims=True) + X[:, :2], X])
+    for data, loss in ((X, "hinge"), (heavy, "log_loss")):
+        model = sp.SGDClassifier(loss=loss, penalty="elasticnet", alpha=1e-2)
+        assert_same_objective(
+            clone(model).fit(da.from_array(data, chunks=(70, -1)), y), model.fit(data, y), data, y
+        )
 
 
 def test_errors_name_the_row_of_the_whole(client):

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from scipy.optimize import linprog
 from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ElasticNet
-from support import LOSSES, SGD_LOSSES, SGDS, objective, optimum, problem, targets
+from support import LOSSES, SGD_LOSSES, SGDS, lasso_optimum, objective, optimum, problem, targets
 
 import seraplot as sp
 
@@ -196,9 +195,5 @@ def test_l1_clears_rare_columns_that_a_sampled_hessian_misses(digit):
 
 def test_l1_hinge_on_nearly_separable_rows_matches_the_linear_programme():
     X, y = load_digits(return_X_y=True)
-    t, (n, p) = np.where(y == 3, 1.0, -1.0), X.shape
-    model = sp.SGDClassifier(penalty="l1", max_iter=200).fit(X, t)
-    signed = t[:, None] * np.column_stack([X, np.ones(n)])
-    costs = np.r_[np.tile(np.r_[np.full(p, model.alpha), 0.0], 2), np.full(n, 1 / n)]
-    least = linprog(costs, A_ub=-np.hstack([signed, -signed, np.eye(n)]), b_ub=-np.ones(n)).fun
-    assert objective(model, X, t) <= 1.01 * least
+    model = sp.SGDClassifier(penalty="l1", max_iter=200).fit(X, y == 3)
+    assert objective(model, X, y == 3) <= 1.01 * lasso_optimum(model, X, y == 3)

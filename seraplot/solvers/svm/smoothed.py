@@ -6,17 +6,17 @@ rows lie on the margin. Each model's pulls, scaled onto `Σβ = 0`, are the dual
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from seraplot.backend.base import Array
-from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import Dataset, summed
+from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
-from seraplot.objectives.losses import Loss, Piecewise
+from seraplot.objectives.losses import Loss
+from seraplot.solvers.duality import dual_objective
 from seraplot.solvers.primal.expansion import Expansion, RowTerms
-from seraplot.solvers.problem import Model, Problem, choose, evaluate
-from seraplot.solvers.searches import TINY
+from seraplot.solvers.problem import Model, choose, evaluate
 from seraplot.solvers.svm.task import Progress, Task
 
 _PATIENCE = 20
@@ -62,40 +62,12 @@ def smoothed_iterations(
         (scores, primal), dual = evaluate(data, problem, model), best.dual
         if wants_dual:
             expansion = expanded()
-            dual = _dual(data, problem, expansion)
+            dual = dual_objective(data, problem, partial(_pulls, expansion.smooth), expansion.rows)
         best = best.improved(data, model, primal, dual)
         yield best, model, in_doubt
         left = float((primal - best.dual)[active].sum())
         record, waited = (left, 0) if left < (1 - 0.1 * task.tol) * record else (record, waited + 1)
 
 
-def _dual(data: Dataset, problem: Problem, expansion: Expansion) -> np.ndarray:
-    """The dual objective at the rows' pulls, with the heavier sign scaled down to balance the other."""
-    backend, xp, c = data.backend, data.backend.xp, problem.cost
-    shrink = backend.zeros((2, data.n_outputs)) + 1.0
-    if problem.fit_intercept:
-        sides = data.sum(_side_sums, state=expansion.rows)
-        shrink = xp.min(sides, axis=0) / (sides + TINY)
-    v, linear = data.sum(_dual_sums, problem.loss, expansion.smooth, shrink, state=expansion.rows)
-    return backend.to_host(c * linear - (0.5 * c * c) * backend.dots(v, v))
-
-
-def _side_sums(partition: Partition, terms: RowTerms) -> Array:
-    xp = partition.backend.xp
-    positive = xp.sum(xp.maximum(terms.pulls, 0.0), axis=1)
-    return xp.stack([positive, positive - xp.sum(terms.pulls, axis=1)])
-
-
-def _dual_sums(
-    partition: Partition, terms: RowTerms, loss: Piecewise, smooth: Loss, shrink: Array
-) -> tuple[Array, Array]:
-    backend, xp = partition.backend, partition.backend.xp
-
-    def sums(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        t = partition.targets(rows)
-        pull = smooth.pull(backend, terms.scores[:, rows], t)
-        pull = pull * xp.where(pull > 0.0, shrink[0, :, None], shrink[1, :, None])
-        linear = xp.sum(partition.weighted(loss.conjugate(backend, pull, t), rows), axis=1)
-        return X.combine(partition.weighted(pull, rows)), linear
-
-    return summed(partition.source.over_chunks(sums))
+def _pulls(smooth: Loss, partition: Partition, terms: RowTerms, rows: slice) -> Array:
+    return smooth.pull(partition.backend, terms.scores[:, rows], partition.targets(rows))
