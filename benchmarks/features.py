@@ -54,6 +54,8 @@ def _beside_peer(scale: float) -> Rows:
         yield _compare("squared hinge", sp.LinearSVC(loss="squared_hinge"), *data)
     for data in (small, large, text):
         yield _compare("L1", sp.SGDClassifier(loss="log_loss", penalty="l1"), *data)
+    for data in (dense(200, 2000), words(2000, 20_000)):
+        yield _compare("L1, hinge", sp.SGDClassifier(penalty="l1"), *data)
     for data in (small, large):
         yield _compare("class_weight", sp.SGDClassifier(class_weight="balanced"), *data, scored=False)
         yield _compare("early_stopping", sp.SGDClassifier(early_stopping=True), *data, scored=False)

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from sklearn import datasets
 from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.preprocessing import OneHotEncoder
 
 Data = tuple[Any, np.ndarray]
 
@@ -58,6 +59,19 @@ def words(
     return X, labelled(np, rng, X, classes)
 
 
+def mixed(n: float) -> Data:
+    """One-hot categories beside a start and an end time in seconds, of which only the difference matters."""
+    rng, n = np.random.default_rng(1), int(n)
+    codes = (np.array([5, 12, 50, 300, 1000, 3000]) ** rng.random((n, 6))).astype(int)
+    hot, start, duration = (
+        OneHotEncoder().fit_transform(codes),
+        rng.uniform(1.7e9, 1.73e9, n),
+        rng.gamma(4, 300, n),
+    )
+    y = labelled(np, rng, scipy.sparse.hstack([duration[:, None] / 300, hot], format="csr"), 2)
+    return scipy.sparse.hstack([np.column_stack([start, start + duration]), hot], format="csr"), y
+
+
 def built_in(scale: float) -> dict[str, Callable[[], Data]]:
     return {
         "iris 150×4": lambda: datasets.load_iris(return_X_y=True),
@@ -71,6 +85,7 @@ def built_in(scale: float) -> dict[str, Callable[[], Data]]:
         "wide 1k×5k": lambda: dense(1e3 * scale, 5000),
         "tf-idf 100k×100k": lambda: words(1e5 * scale, 100_000),
         "counts 30k×2k": lambda: words(3e4 * scale, 2000, 20, tfidf=False),
+        "one-hot and times 50k×4k": lambda: mixed(5e4 * scale),
         "diabetes 442×10": lambda: datasets.load_diabetes(return_X_y=True, scaled=False),
         "dense 100k×30": lambda: dense(1e5 * scale, 30, 0),
         "raw 50k×15": lambda: raw(5e4 * scale, 15, 0),
