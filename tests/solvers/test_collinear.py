@@ -37,7 +37,7 @@ def trips(model, n=4000, categories=0, span=1e5, offset=0.0, dtype=float):
 def excess(model, X, y, easy):
     rival = clone(model).set_params(device="cpu").fit(easy, y)
     w = rival.coef_.copy()
-    w[0] -= w[1]
+    w[..., 0] -= w[..., 1]
     X = X.astype(float)
     return objective(model, X, y) / objective(model, X, y, at=(w, rival.intercept_)) - 1
 
@@ -107,6 +107,16 @@ def test_pair_among_many_columns_as_large(kind, loss, penalty):
     others = 1e6 * scipy.sparse.random_array((len(y), 200), density=0.05, rng=rng)
     X, easy = (scipy.sparse.hstack([part, others], format="csr") for part in (X, easy))
     assert excess(model.fit(X, y), X, y, easy) <= promise(model)
+
+
+def test_several_classes_beside_categories():
+    X, t, easy = trips(sp.SGDRegressor(), n=30_000, categories=1000)
+    y, model = np.digitize(t, [-1, 0, 1]), sp.SGDClassifier(loss="log_loss")
+    streamed = clone(model)
+    for start in range(0, len(y), 1000):
+        streamed.partial_fit(X[start : start + 1000], y[start : start + 1000], classes=range(4))
+    assert excess(model.fit(X, y), X, y, easy) <= promise(model)
+    assert excess(streamed, X, y, easy) <= 0.05
 
 
 def test_lasso_where_one_far_row_makes_all_columns_alike():
