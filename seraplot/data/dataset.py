@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from seraplot.backend.base import Backend, Result
-from seraplot.backend.matrix import total
+from seraplot.backend.matrix import Matrix, total
 from seraplot.data.partition import Partition
+from seraplot.data.source import joined
 
 
 class Dataset(ABC):
@@ -68,6 +69,12 @@ def summed(results: Sequence[Any]) -> Any:
     if len(results) == 1:
         return results[0]
     return tuple(map(total, zip(*results, strict=True))) if isinstance(results[0], tuple) else total(results)
+
+
+def row_pass(partition: Partition, function: Callable[[Matrix, slice], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """`function(chunk, rows)` over X. It returns row values, which are joined, and last what is added up."""
+    *values, sums = zip(*partition.source.over_chunks(function), strict=True)
+    return *(joined(partition.backend, list(pieces)) for pieces in values), summed(sums)
 
 
 class LocalDataset(Dataset):

@@ -67,6 +67,11 @@ class Partition:
         """`values` of the given rows, each times its row's weight."""
         return values if self.weights is None else values * self.backend.select(self.weights, rows)
 
+    def row_weights(self, factor: Any = 1.0, rows: slice | Array = slice(None)) -> Array:
+        """The weight of each of the given rows, which is 1 by default, times `factor`."""
+        count = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else rows.shape[0]
+        return self.weighted(self.backend.zeros(count) + factor, rows)
+
     @functools.cached_property
     def lottery(self) -> Array:
         """A fixed number in [0, 1) for each row, for drawing samples.

@@ -36,7 +36,7 @@ def fingerprint(data: Dataset) -> dict[str, Any]:
 
 def _checksums(partition: Partition) -> tuple[int, ...]:
     backend, first_row = partition.backend, partition.first_row
-    weights = partition.weighted(backend.zeros(partition.n_rows) + 1.0)
+    weights = partition.row_weights()
     of_X = sum(partition.source.over_chunks(lambda X, rows: checksum(X, first_row + rows.start)))
     return of_X, *(checksum(Dense(vector[:, None], backend), first_row) for vector in (partition.y, weights))
 

@@ -85,8 +85,8 @@ def training_data(
 def class_masses(partition: Partition) -> Array:
     """The total weight of each class."""
     xp, codes = partition.backend.xp, partition.codes
-    ones = partition.weighted(partition.backend.zeros(partition.n_rows) + 1.0)
-    return xp.stack([xp.sum(xp.where(codes == k, ones, 0.0)) for k in range(max(2, partition.n_outputs))])
+    weights = partition.row_weights()
+    return xp.stack([xp.sum(xp.where(codes == k, weights, 0.0)) for k in range(max(2, partition.n_outputs))])
 
 
 def _scale_classes(partition: Partition, factors: Array) -> Partition:

@@ -7,9 +7,8 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import Dataset, summed
+from seraplot.data.dataset import Dataset, row_pass, summed
 from seraplot.data.partition import Partition, total_weight
-from seraplot.data.source import joined
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
 
@@ -106,8 +105,17 @@ def score_rows(partition: Partition, loss: Loss, model: Model) -> tuple[Array, A
         scores = model.scores(X)
         return scores, loss_sums(partition, loss, scores, rows)
 
-    scores, losses = zip(*partition.source.over_chunks(score), strict=True)
-    return joined(partition.backend, list(scores)), summed(losses)
+    return row_pass(partition, score)
+
+
+def gram_product(partition: Partition, weights: Array, direction: Model) -> tuple[Array, Array]:
+    """`Xᵀu` and `Σu`, where u is the scores of `direction` times `weights` (K, n)."""
+
+    def product(X: Matrix, rows: slice) -> tuple[Array, Array]:
+        values = weights[:, rows] * direction.scores(X)
+        return X.combine(values), partition.backend.xp.sum(values, axis=1)
+
+    return summed(partition.source.over_chunks(product))
 
 
 def _target_sums(partition: Partition) -> tuple[float, Array]:

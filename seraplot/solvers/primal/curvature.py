@@ -71,8 +71,14 @@ def measured(
     data: Dataset, function: Callable[..., Curvature], plan: Plan, *args: Any, state: Any = None
 ) -> Curvature:
     """The curvature of all rows, where `function` takes `plan, *args` and calls `measure`."""
-    backend = data.backend
-    curvature = merged(backend, data.map(function, plan, *args, state=state))
+    return merged(data.backend, data.map(function, plan, *args, state=state))
+
+
+def with_corner(
+    data: Dataset, function: Callable[..., Curvature], plan: Plan, *args: Any, state: Any = None
+) -> Curvature:
+    """As `measured`, but a diagonal that shows heavy columns is measured again, with their corner."""
+    backend, curvature = data.backend, measured(data, function, plan, *args, state=state)
     if plan.full or plan.heavy is not None:
         return curvature
     if (heavy := heavy_columns(backend, backend.xp.sum(curvature.spread, axis=0))) is None:

@@ -8,16 +8,15 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import Dataset, summed
+from seraplot.data.dataset import Dataset, row_pass, summed
 from seraplot.data.partition import Partition
-from seraplot.data.source import joined
 from seraplot.objectives.losses import Loss, Piecewise
 from seraplot.objectives.penalty import soft_threshold
 from seraplot.solvers.primal import curvature as curvatures
 from seraplot.solvers.primal.curvature import Curvature, Plan
 from seraplot.solvers.primal.lasso import lasso_step
 from seraplot.solvers.primal.metric import Metric
-from seraplot.solvers.problem import Model, Problem
+from seraplot.solvers.problem import Model, Problem, gram_product
 from seraplot.solvers.searches import TINY, conjugate_gradients, line_search
 
 _CG_REDUCTION = 0.01
@@ -88,7 +87,8 @@ class Expansion:
     def metric(self) -> Metric:
         data, problem, backend = self.data, self.problem, self.data.backend
         share = curvatures.sample_size(data) / data.n_rows if self._is_sampled else 1.0
-        curvature = self._measured(share, curvatures.fits_full(data, problem))
+        plan = self._plan(share, curvatures.fits_full(data, problem))
+        curvature = curvatures.with_corner(data, _curvature, plan, state=self.rows)
         if share < 1 and curvature.is_full and not problem.penalty.l2:
             curvature = self._with_rare_columns(curvature)
         return Metric(backend, curvature, problem, data.is_single, active=self.active.tolist())
@@ -157,9 +157,8 @@ class Expansion:
             step
         )
 
-    def _measured(self, share: float, full: bool) -> Curvature:
-        plan = Plan(self.problem.cost, self.problem.fit_intercept, full, share, self.active.tolist())
-        return curvatures.measured(self.data, _curvature, plan, state=self.rows)
+    def _plan(self, share: float, full: bool) -> Plan:
+        return Plan(self.problem.cost, self.problem.fit_intercept, full, share, self.active.tolist())
 
     def _with_rare_columns(self, sampled: Curvature) -> Curvature:
         """A column that the sample missed takes its spread from all rows, since no penalty supplies one."""
@@ -167,7 +166,7 @@ class Expansion:
         is_missed = (sampled.diagonal(backend) == 0.0) & (sampled.mass > 0.0)[:, None]
         if not bool(backend.xp.any(is_missed)):
             return sampled
-        whole = self._measured(1.0, full=False)
+        whole = curvatures.measured(data, _curvature, self._plan(1.0, full=False), state=self.rows)
         added = (backend.floats(is_missed) * whole.spread)[:, :, None] * backend.eye(data.n_columns)
         return Curvature(sampled.mass, sampled.mean, sampled.spread + added)
 
@@ -270,10 +269,8 @@ def _differentiate(
         )
         return pull, curvature, (X.combine(pull), small)
 
-    pulls, bends, sums = zip(*partition.source.over_chunks(differentiate), strict=True)
-    return RowTerms(scores, joined(backend, list(pulls)), joined(backend, list(bends)), partition), summed(
-        sums
-    )
+    pulls, bends, sums = row_pass(partition, differentiate)
+    return RowTerms(scores, pulls, bends, partition), sums
 
 
 def _curvature(partition: Partition, terms: RowTerms, plan: Plan) -> Curvature:
@@ -282,13 +279,7 @@ def _curvature(partition: Partition, terms: RowTerms, plan: Plan) -> Curvature:
 
 
 def _hessian_product(partition: Partition, terms: RowTerms, direction: Model) -> tuple[Array, Array]:
-    partition, weights = terms.curved
-
-    def product(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        values = weights[:, rows] * direction.scores(X)
-        return X.combine(values), partition.backend.xp.sum(values, axis=1)
-
-    return summed(partition.source.over_chunks(product))
+    return gram_product(*terms.curved, direction)
 
 
 def _along(partition: Partition, terms: RowTerms, direction: Model) -> tuple[tuple[Array, Array], None]:

@@ -93,7 +93,7 @@ def _first_curvature(data: Dataset, problem: Problem, smooth: Loss, model: Model
     """At a constant model all rows are curved alike, so one covariance serves every output."""
     share, full = min(1.0, curvatures.sample_size(data) / data.n_rows), curvatures.fits_full(data, problem)
     plan = Plan(problem.cost, problem.fit_intercept, full, share, [True])
-    return curvatures.measured(data, _plain_curvature, plan, smooth, model.b)
+    return curvatures.with_corner(data, _plain_curvature, plan, smooth, model.b)
 
 
 def _plain_curvature(partition: Partition, plan: Plan, smooth: Loss, b: Array) -> Curvature:
@@ -103,5 +103,4 @@ def _plain_curvature(partition: Partition, plan: Plan, smooth: Loss, b: Array) -
     level = xp.max(xp.mean(smooth.curvature(backend, b[:, None] + 0.0 * t, t), axis=1))
     # Rows that lie off the curved stretch of the loss reach it during the epoch.
     level = xp.maximum(level, 0.5 * xp.max(backend.zeros(1) + smooth.peak_curvature))
-    weights = partition.weighted(backend.zeros((1, partition.n_rows)) + level)
-    return curvatures.measure(partition, weights, plan)
+    return curvatures.measure(partition, partition.row_weights(level)[None, :], plan)

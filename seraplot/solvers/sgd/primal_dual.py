@@ -14,7 +14,7 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import Dataset, summed
+from seraplot.data.dataset import Dataset, row_pass, summed
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
 from seraplot.objectives.losses import Piecewise
@@ -22,7 +22,7 @@ from seraplot.objectives.penalty import soft_threshold
 from seraplot.solvers.duality import dual_objective
 from seraplot.solvers.primal import curvature as curvatures
 from seraplot.solvers.primal.curvature import Curvature, Plan
-from seraplot.solvers.problem import Model, Problem, choose, evaluate
+from seraplot.solvers.problem import Model, Problem, choose, evaluate, gram_product
 from seraplot.solvers.searches import TINY
 
 # A cycle takes this share of the steps so far, and at least this many.
@@ -83,7 +83,7 @@ class _Saddle:
         backend, xp = data.backend, data.backend.xp
         self.data, self.problem = data, problem
         plan = Plan(problem.cost, problem.fit_intercept, False, 1.0, [True])
-        moments = curvatures.merged(backend, data.map(_moments, plan))
+        moments = curvatures.measured(data, _moments, plan)
         self.mean, spread = moments.mean[0, :], moments.spread[0, :]
         gain = backend.floats(spread > 0.0) / (spread + _CONSTANT[data.is_single] * self.mean**2 + TINY)
         self.rows, _ = data.update(_open, model, gain, self.mean, float(xp.sum(gain * spread)) + TINY)
@@ -147,9 +147,7 @@ def _reflected(
 
 
 def _moments(partition: Partition, plan: Plan) -> Curvature:
-    return curvatures.measure(
-        partition, partition.weighted(partition.backend.zeros((1, partition.n_rows)) + 1.0), plan
-    )
+    return curvatures.measure(partition, partition.row_weights()[None, :], plan)
 
 
 def _open(partition: Partition, model: Model, gain: Array, mean: Array, typical: float) -> tuple[_Rows, None]:
@@ -166,11 +164,7 @@ def _open(partition: Partition, model: Model, gain: Array, mean: Array, typical:
 
 
 def _image(partition: Partition, state: _Rows, direction: Model) -> tuple[Array, Array]:
-    def image(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        values = partition.weighted(state.reach[rows] * direction.scores(X), rows)
-        return X.combine(values), partition.backend.xp.sum(values, axis=1)
-
-    return summed(partition.source.over_chunks(image))
+    return gram_product(partition, partition.weighted(state.reach)[None, :], direction)
 
 
 def _restart(partition: Partition, state: _Rows, step: Array) -> tuple[_Rows, None]:
@@ -192,9 +186,8 @@ def _step(
         weighted = partition.weighted(pulls, rows)
         return pulls, f, lead, (X.combine(weighted), backend.xp.sum(weighted, axis=1))
 
-    *pieces, sums = zip(*partition.source.over_chunks(step_chunk), strict=True)
-    pulls, scores, lead = (joined(backend, list(part)) for part in pieces)
-    return replace(state, pulls=pulls, scores=scores, lead=lead), summed(sums)
+    pulls, scores, lead, sums = row_pass(partition, step_chunk)
+    return replace(state, pulls=pulls, scores=scores, lead=lead), sums
 
 
 def _moved(partition: Partition, state: _Rows) -> Array:

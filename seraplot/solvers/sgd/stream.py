@@ -197,11 +197,10 @@ def _measured(
     full, count = is_affordable if old is None else old.is_full, min(data.n_rows, quota)
     heavy, outputs = None if old is None else old.heavy, [True] * data.n_outputs
     plan = Plan(problem.cost, problem.fit_intercept, full, count / data.n_rows, outputs, heavy)
-    new = curvatures.measured(data, _curvature, plan, smooth, least, state=scores)
-    if heavy is None and new.heavy is not None:
-        if data.n_rows > _MEASURABLE_ROWS:  # the earlier chunks have no corner to blend with
-            return replace(stream, curvature=new, rows_measured=count, metric=None)
-        new = replace(new, heavy=None, corner=None)
+    measure = curvatures.with_corner if data.n_rows > _MEASURABLE_ROWS else curvatures.measured
+    new = measure(data, _curvature, plan, smooth, least, state=scores)
+    if heavy is None and new.heavy is not None:  # the earlier chunks have no corner to blend with
+        return replace(stream, curvature=new, rows_measured=count, metric=None)
     if old is not None:
         share = backend.zeros(data.n_outputs) + count / (count + min(stream.rows_measured, quota))
         new = curvatures.merged(backend, [old.scaled(1.0 - share), new.scaled(share)])

@@ -70,5 +70,5 @@ def _blocks(partition: Partition, task: Task) -> list[Block]:
         X = X.take(rows)
     if X.stored <= _WIDENED_ENTRIES:
         X = X.astype(backend.xp.float64)
-    t, cost = partition.targets(rows), partition.weighted(backend.zeros(X.n_rows) + task.problem.cost, rows)
+    t, cost = partition.targets(rows), partition.row_weights(task.problem.cost, rows)
     return [task.block(k, X, t[k, :], cost) for k in range(partition.n_outputs)]

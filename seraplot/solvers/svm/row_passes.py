@@ -6,7 +6,7 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import summed
+from seraplot.data.dataset import row_pass, summed
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
 from seraplot.objectives.losses import Piecewise
@@ -52,8 +52,8 @@ def open_rows(
         sums = xp.stack([xp.sum(beta, axis=1), linear, linear - backend.dots(beta, f)])
         return beta, f, (X.combine(beta), sums)
 
-    betas, scores, sums = zip(*partition.source.over_chunks(open_chunk), strict=True)
-    return Rows(joined(backend, list(betas)), joined(backend, list(scores))), summed(sums)
+    beta, scores, sums = row_pass(partition, open_chunk)
+    return Rows(beta, scores), sums
 
 
 def open_fresh(
@@ -108,7 +108,7 @@ def gather(
 
     def one(i: int) -> Gathered:
         rows = backend.smallest(ranks[i], int(sizes[i]))
-        costs = partition.weighted(backend.zeros(rows.shape[0]) + cost, rows)
+        costs = partition.row_weights(cost, rows)
         t, beta = partition.targets(rows, outputs[i])[0, :], xp.take(state.beta[outputs[i], :], rows)
         band = backend.floats(xp.max(xp.take(ranks[i], rows), keepdims=True))
         return Gathered(rows, partition.source.take(rows), t, costs, beta, band)

@@ -36,7 +36,5 @@ def _draw(partition: Partition, rate: float, class_rates: Array) -> tuple[Matrix
     rows = backend.where_true(partition.lottery < partition.weighted(rates))
     if not rows.shape[0]:
         return None
-    weights = xp.maximum(
-        1.0 / xp.take(rates, rows), partition.weighted(backend.zeros(rows.shape[0]) + 1.0, rows)
-    )
+    weights = xp.maximum(1.0 / xp.take(rates, rows), partition.row_weights(rows=rows))
     return partition.source.take(rows), xp.take(partition.y, rows), weights
