@@ -200,6 +200,14 @@ class CountingBackend(Backend):
     def square_sums(self, matrix: Any, axis: int | None) -> Any:
         return self._kernel(CPU.square_sums, matrix, axis)
 
+    def csr_from_dense(self, array: Any) -> Any:
+        TALLY.read()
+        return CountedSparse(scipy.sparse.csr_array(_plain(array)))
+
+    def csr_stack(self, matrices: Any) -> Any:
+        TALLY.call(2 * _size([part.data for part in matrices]), latency=4 * CALL)
+        return CountedSparse(scipy.sparse.vstack([part.matrix for part in matrices], format="csr"))
+
     def dots(self, first: Any, second: Any) -> Any:
         return (
             self._kernel(super().dots, first, second)

@@ -27,10 +27,9 @@ def _count(model: Any, X: Any, y: np.ndarray) -> Tally:
         return copy.copy(tally)
 
 
-def _row(name: str, X: Any, tally: Tally, less: Tally | None = None) -> list[Any]:
-    less, size = less or Tally(), 2 * X.data.nbytes if hasattr(X, "nnz") else X.nbytes
-    elapsed = tally.host_time - less.host_time
-    counts = tally.calls - less.calls, tally.reads - less.reads, f"{(tally.bytes - less.bytes) / size:.1f}"
+def _row(name: str, X: Any, tally: Tally) -> list[Any]:
+    size, elapsed = 2 * X.data.nbytes if hasattr(X, "nnz") else X.nbytes, tally.host_time
+    counts = tally.calls, tally.reads, f"{tally.bytes / size:.1f}"
     return [
         name,
         f"{X.shape[0]:,}×{X.shape[1]:,}",
@@ -44,8 +43,7 @@ def _rows(scale: float) -> Iterator[list[Any]]:
     yield _row("LinearSVC", X, _count(sp.LinearSVC(), X, t > 0))
     yield _row("LinearSVR", X, _count(sp.LinearSVR(), X, t))
     yield _row("SGDClassifier", X, _count(sp.SGDClassifier(), X, t > 0))
-    first, second = (_count(sp.SGDClassifier(tol=None, max_iter=epochs), X, t > 0) for epochs in (1, 2))
-    yield _row("one more SGD epoch", X, second, first)
+    yield _row("SGDClassifier, first epoch", X, _count(sp.SGDClassifier(tol=None, max_iter=1), X, t > 0))
     del X, t
     for name, (X, y) in {
         "": dense(1e6 * scale, 100, 2, np.float32),

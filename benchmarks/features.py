@@ -93,7 +93,7 @@ def _paths(scale: float) -> Rows:
 
 def _checkpoints(scale: float) -> Rows:
     X, y = dense(5e5 * scale, 100)
-    model = sp.SGDClassifier(tol=None, max_iter=50)
+    model = sp.SGDClassifier(tol=None, max_iter=50, precondition=False)
     with tempfile.TemporaryDirectory() as os.environ["SERAPLOT_CHECKPOINT_DIR"]:
 
         def afresh() -> None:
@@ -103,7 +103,7 @@ def _checkpoints(scale: float) -> Rows:
         times = [timed(work)[0] for work in (lambda: model.fit(X, y), afresh)]
         model.fit(X, y, "run")
         yield [
-            f"50 epochs of {len(X):,}×100",
+            f"50 plain epochs of {len(X):,}×100",
             *map(seconds, times),
             seconds(timed(lambda: model.fit(X, y, "run"))[0]),
         ]

@@ -61,7 +61,7 @@ def _row(xp: Any, model: Any, X: Any, y: Any) -> list[Any]:
     rival = ""
     if not is_sparse:
         # Both to the same distance from the optimum.
-        rough = clone(model).set_params(tol=near if hasattr(model, "c") else 1e-3)
+        rough = clone(model).set_params(tol=near)
         (theirs, arrived), (ours, _) = (
             timed(lambda: lbfgs(model, X, y, best * (1 + near), xp)),
             timed(lambda: rough.fit(X, y)),
@@ -88,21 +88,6 @@ def _resident(xp: Any, scale: float) -> Rows:
         X, y = dense(n * scale, p, classes, np.float32, xp)
         for kind in (sp.LinearSVC, sp.SGDClassifier) if classes else (sp.LinearSVR, sp.SGDRegressor):
             yield _row(xp, kind(), X, y)
-        if (n, classes) == (2e7, 2):
-            one, three = (
-                timed(lambda X=X, y=y, k=k: sp.SGDClassifier(tol=None, max_iter=k).fit(X, y))[0]
-                for k in (1, 3)
-            )
-            read = timed(lambda X=X: float((X @ X[0])[0]))[0]
-            yield [
-                "one more SGD epoch",
-                "as above",
-                seconds((three - one) / 2),
-                "",
-                f"{(three - one) / 2 / read:.1f}",
-                "",
-                "",
-            ]
         del X, y
     X, y = words(2e6 * scale, int(1e6 * scale), 100, dtype=np.float32)
     if xp is not np:

@@ -30,11 +30,7 @@ def sklearn_twin(ours: Any, **settings: Any) -> Any:
 
 def optimum(ours: Any, X: Any, y: Any, *others: Any, xp: Any = np) -> float:
     """The least objective among a much tighter fit and the other fitted models."""
-    tight = (
-        clone(ours).set_params(tol=1e-6, max_iter=60, early_stopping=False)
-        if hasattr(ours, "alpha")
-        else clone(ours).set_params(tol=1e-6)
-    )
+    tight = clone(ours).set_params(tol=1e-6, **({"early_stopping": False} if hasattr(ours, "alpha") else {}))
     return min(objective(ours, X, y, fitted, xp) for fitted in (tight.fit(X, y), *others))
 
 

@@ -17,7 +17,7 @@ def plot_convergence(
     models : fitted estimators
         One line for each, with a dot for each iteration.
     metric : {"gap", "objective", "validation_score"}, optional
-        By default the gap if all the models are SVMs, and otherwise the objective.
+        By default the gap or, after `partial_fit`, which proves none, the objective.
     labels : list of str, optional
         By default each model's name and the parameters that are not at their defaults.
     ax : matplotlib.axes.Axes, optional

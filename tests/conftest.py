@@ -4,14 +4,9 @@ import array_api_strict
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import settings
 from support import STAND_IN
 
 from seraplot.backend import cuda
-
-settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=2000)
-settings.load_profile("quick")
 
 
 def require_cupy():

@@ -122,7 +122,16 @@ def lasso_optimum(model, X, y, weights=None):
 
 def promise(model):
     """How far above the optimum a default fit may end."""
-    return 1e-4 if hasattr(model, "c") else 1e-2
+    return 1e-4 if hasattr(model, "c") else 1e-3
+
+
+def fit_by(plan, model, X, y, weights=None, checkpoint_id=None):
+    """Fit by these methods, in place of those that the problem would get."""
+    return model._fit(X, y, weights, checkpoint_id, plan)
+
+
+def methods_of(model):
+    return {name for entry in model.history_ for name in entry["method"].split("+")}
 
 
 def assert_same_objective(model, other, X, y, weights=None):

@@ -11,6 +11,8 @@ from seraplot.backend.threads import prefetched
 Array: TypeAlias = Any
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Added to a divisor that may be zero.
+TINY = 1e-300
 
 
 def _is_positive(backend: "Backend", values: Array) -> Array:
@@ -51,13 +53,13 @@ class Backend:
         """Whether `value` is an array or sparse matrix of this backend."""
         return getattr(value, "device", None) == self.device
 
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        """Small arrays of one shape and dtype along a new first axis."""
+        return self.xp.stack(arrays)
+
     def read(self, *arrays: Array) -> np.ndarray:
         """Arrays of one shape and dtype, stacked on the host for the price of one wait."""
-        return self.to_host(self.xp.stack(arrays))
-
-    def is_done(self, flags: Array) -> bool:
-        """Whether a loop may end early. An accelerator runs it out rather than wait for the answer."""
-        return not self.accelerated and bool(flags.all())
+        return self.to_host(self.stack(arrays))
 
     def zeros(self, shape: int | tuple[int, ...]) -> Array:
         return self.xp.zeros(shape, dtype=self.xp.float64, device=self.device)
@@ -120,6 +122,10 @@ class Backend:
         """Inner products along the last axis."""
         return self.xp.sum(first * second, axis=-1)
 
+    def row_combinations(self, values: Array, matrix: Array) -> Array:
+        """`values @ matrix`, for a dense matrix of many rows."""
+        return values @ matrix
+
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return self.xp.sum(matrix * matrix, axis=axis)
 
@@ -130,6 +136,16 @@ class Backend:
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
         """Solves with a stack (K, m, m) of positive definite matrices, for right sides (K, m)."""
         return lambda right: self.xp.linalg.solve(matrices, right[..., None])[..., 0]
+
+    def reusable_solver(self, matrices: Array) -> Callable[[Array], Array]:
+        """As `solver`, for many right sides that need less accuracy. One matrix may serve them all."""
+        xp = self.xp
+        scale = 1.0 / xp.sqrt(xp.linalg.diagonal(matrices))  # or the columns' units would decide the pivots
+        scale = scale[:, :, None] * scale[:, None, :]
+        inverse = self.inverse(matrices * scale) * scale
+        if matrices.shape[0] == 1:
+            return lambda right: right @ inverse[0, ...]
+        return lambda right: (inverse @ right[:, :, None])[:, :, 0]
 
     def inverse(self, matrices: Array) -> Array:
         """Inverses of a stack of positive definite matrices."""
@@ -166,6 +182,12 @@ class Backend:
 
     def csr_rows(self, matrix: Any, start: int, stop: int) -> Any:
         return matrix[start:stop]
+
+    def csr_from_dense(self, array: Array) -> Any:
+        return self.sparse.csr_matrix(array)
+
+    def csr_stack(self, matrices: Sequence[Any]) -> Any:
+        return self.sparse.vstack(matrices, format="csr")
 
     def csr_transpose(self, matrix: Any) -> Any:
         return matrix.T

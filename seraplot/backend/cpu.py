@@ -26,6 +26,8 @@ _REDUCTIONS = {
 }
 vars(_NUMPY).update({name: functools.partial(ufunc.reduce, axis=None) for name, ufunc in _REDUCTIONS.items()})
 _NUMPY.astype = lambda array, dtype, copy=True: array.astype(dtype, copy=copy)
+# A factorisation this large takes longer than handing it to a thread.
+_THREADED_COLUMNS = 128
 
 
 @functools.lru_cache(maxsize=16)
@@ -86,7 +88,7 @@ class NumpyBackend(Backend):
     def to_host(self, array: Array) -> np.ndarray:
         return array
 
-    def read(self, *arrays: Array) -> np.ndarray:
+    def stack(self, arrays: Sequence[Array]) -> Array:
         return np.array(arrays)
 
     def clip(self, array: Array, low: Any, high: Any) -> Array:
@@ -131,6 +133,13 @@ class NumpyBackend(Backend):
             return np.vecdot(first, second)
         return np.einsum("...i,...i->...", first, second)  # walks memory in order, where vecdot strides
 
+    def row_combinations(self, values: Array, matrix: Array) -> Array:
+        if (
+            values.ndim == 2 and len(values) == 2
+        ):  # BLAS repacks the matrix for a GEMM, which two rows do not repay
+            return np.array([row @ matrix for row in values])
+        return values @ matrix
+
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         if axis is None and matrix.flags.forc:
             flat = matrix.ravel(order="K")
@@ -143,17 +152,16 @@ class NumpyBackend(Backend):
         return np.array([lapack.dtrtri(root)[0] for root in np.linalg.qr(stack, mode="r")])
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
-        factors = [_cholesky(matrix) for matrix in matrices]
+        if len(matrices) == 1:
+            factor = _cholesky(matrices[0])
+            return lambda right: lapack.dpotrs(factor, right.T, lower=True)[0].T
+        is_slow = matrices.shape[1] >= _THREADED_COLUMNS
+        factors = self.map(_cholesky, matrices) if is_slow else list(map(_cholesky, matrices))
         return lambda right: np.array(
             [lapack.dpotrs(factor, side, lower=True)[0] for factor, side in zip(factors, right, strict=True)]
         )
 
-    def inverse(self, matrices: Array) -> Array:
-        inverses = np.empty_like(matrices)
-        for matrix, inverse in zip(matrices, inverses, strict=True):
-            root = lapack.dtrtri(_cholesky(matrix), lower=True, overwrite_c=True)[0]
-            np.matmul(root.T, root, out=inverse)
-        return inverses
+    reusable_solver = solver
 
     def threads(self) -> int:
         return threads.thread_count()

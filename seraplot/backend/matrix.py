@@ -74,14 +74,14 @@ class Matrix(ABC):
         """The sum of all squared entries, which is finite only if they all are."""
 
     @abstractmethod
-    def row_gram(self, centre: Array) -> Array:
-        """The inner products (n, n) of the rows less `centre`."""
+    def ending_in(self, rows: Array) -> "Matrix":
+        """With these dense rows in place of its last ones. Only for a copy, which it may overwrite."""
 
     @abstractmethod
     def _scores(self, coefficients: Array) -> Array: ...
 
     @abstractmethod
-    def _combine(self, values: Array) -> Array: ...
+    def _rmatvec(self, values: Array) -> Array: ...
 
     @abstractmethod
     def _work(self, n_outputs: int) -> float:
@@ -103,18 +103,18 @@ class Matrix(ABC):
             scores = self._scores(coefficients)
         return backend.floats(scores) if offset is None else scores + offset  # which also makes it float64
 
-    def combine(self, values: Array) -> Array:
+    def rmatvec(self, values: Array) -> Array:
         """`values @ X`, the rows summed with these multipliers: (K, n) to (K, p), or (n,) to (p,)."""
         backend = self.backend
         values = backend.xp.astype(values, self.dtype, copy=False)
         if not self._worth_threads(values):
-            return backend.floats(self._combine(values))
-        pieces = backend.map(lambda piece: piece[2]._combine(values[..., piece[0] : piece[1]]), self._pieces)
+            return backend.floats(self._rmatvec(values))
+        pieces = backend.map(lambda piece: piece[2]._rmatvec(values[..., piece[0] : piece[1]]), self._pieces)
         return backend.floats(total(pieces))
 
-    def combine_squares(self, values: Array) -> Array:
-        """`combine` of the squared entries."""
-        return self._sum_over(lambda a, b: self.rows(a, b).squared().combine(values[..., a:b]), self._copies)
+    def square_rmatvec(self, values: Array) -> Array:
+        """`rmatvec` of the squared entries."""
+        return self._sum_over(lambda a, b: self.rows(a, b).squared().rmatvec(values[..., a:b]), self._copies)
 
     def square_scores(self, coefficients: Array) -> Array:
         """`scores` of the squared entries."""
@@ -189,15 +189,15 @@ class Dense(Matrix):
     def square_sum(self) -> Array:
         return self.backend.square_sums(self.array, None)
 
-    def row_gram(self, centre: Array) -> Array:
-        rows = self.array - centre
-        return rows @ rows.T
+    def ending_in(self, rows: Array) -> Matrix:
+        self.array[self.n_rows - rows.shape[0] :, :] = self.backend.xp.astype(rows, self.dtype)
+        return self
 
     def _scores(self, coefficients: Array) -> Array:
         return coefficients @ self.array.T
 
-    def _combine(self, values: Array) -> Array:
-        return values @ self.array
+    def _rmatvec(self, values: Array) -> Array:
+        return self.backend.row_combinations(values, self.array)
 
     def _work(self, n_outputs: int) -> float:
         return self.stored * (4 + n_outputs) / 20
@@ -235,9 +235,9 @@ class Csr(Matrix):
     def square_sum(self) -> Array:
         return self.backend.square_sums(self.array.data, None)
 
-    def row_gram(self, centre: Array) -> Array:
-        lean = self.scores(centre) - 0.5 * (centre @ centre)
-        return (self.array @ self._transposed).toarray() - lean[:, None] - lean
+    def ending_in(self, rows: Array) -> Matrix:
+        last = Csr(self.backend.csr_from_dense(rows), self.backend).astype(self.dtype)
+        return stacked([self.rows(0, self.n_rows - last.n_rows), last])
 
     def column_counts(self) -> Array:
         """How many entries each column stores."""
@@ -245,7 +245,7 @@ class Csr(Matrix):
 
         def count(start: int, stop: int) -> Array:
             rows = cast(Csr, self.rows(start, stop))
-            return rows._with_values(ones(rows.array.data)).combine(backend.zeros(stop - start) + 1.0)
+            return rows._with_values(ones(rows.array.data)).rmatvec(backend.zeros(stop - start) + 1.0)
 
         return self._sum_over(count, self._copies)
 
@@ -262,7 +262,7 @@ class Csr(Matrix):
     def _scores(self, coefficients: Array) -> Array:
         return (self.array @ coefficients.T).T
 
-    def _combine(self, values: Array) -> Array:
+    def _rmatvec(self, values: Array) -> Array:
         return (self._transposed @ values.T).T
 
     def _work(self, n_outputs: int) -> float:
@@ -275,5 +275,5 @@ def stacked(matrices: Sequence[Matrix]) -> Matrix:
     if len(matrices) == 1:
         return first
     if first.is_sparse:
-        return Csr(first.backend.sparse.vstack(arrays, format="csr"), first.backend)
+        return Csr(first.backend.csr_stack(arrays), first.backend)
     return Dense(first.backend.xp.concat(arrays), first.backend)

@@ -8,7 +8,7 @@ import io
 import pickle
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from seraplot.backend.base import Backend, Result
 from seraplot.backend.cpu import CPU
-from seraplot.data.dataset import Dataset, LocalDataset, summed
+from seraplot.data.dataset import Dataset, LocalDataset, RowState, summed
 from seraplot.data.partition import Partition
 
 
@@ -66,7 +66,7 @@ class ClusterDataset(Dataset):
         self._client, self._groups, self._anchors, self._counter = client, groups, anchors, counter
         facts = client.gather([client.submit(_describe, *own) for own in zip(groups, anchors, strict=True)])
         counter["rounds"] += 1
-        self._counts = [len(fact["sizes"]) for fact in facts]
+        self._group_rows = [sum(fact["sizes"]) for fact in facts]
         self.sizes = [size for fact in facts for size in fact["sizes"]]
         self.stored = sum(fact["stored"] for fact in facts)
         self.is_single = any(fact["is_single"] for fact in facts)
@@ -77,46 +77,48 @@ class ClusterDataset(Dataset):
     def traffic(self) -> dict[str, int]:
         return dict(self._counter)
 
-    def map(self, function: Callable[..., Result], *args: Any, state: Any = None) -> list[Result]:
-        return self._results(self._submit("map", function, args, state))
+    def map(self, function: Callable[..., Result], *args: Any) -> list[Result]:
+        return [result for part in self._results(self._submit("map", function, args)) for result in part]
 
-    def sum(self, function: Callable[..., Any], *args: Any, state: Any = None) -> Any:
-        return summed(self._results(self._submit("sum", function, args, state)))
+    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
+        return summed(self._results(self._submit("sum", function, args)))
 
-    def update(
-        self,
-        function: Callable[..., tuple[Any, Result]],
-        *args: Any,
-        state: Any = None,
-        each: Sequence[Any] | None = None,
-    ) -> tuple[Any, list[Result]]:
-        pairs = self._submit("update", function, args, state, each)
-        return pairs, self._results([self._client.submit(_reply, pair) for pair in pairs])
+    def apply(self, function: Callable[..., Any], *args: Any) -> RowState:
+        return RowState(self._submit("apply", function, args))
+
+    def update(self, function: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[RowState, Any]:
+        pairs = self._submit("update", function, args)
+        return RowState(pairs), summed(self._results([self._client.submit(_reply, pair) for pair in pairs]))
 
     def derive(self, function: Callable[..., Partition], *args: Any) -> Dataset:
-        return ClusterDataset(
-            self._client, self._submit("derive", function, args, None), self._anchors, self._counter
-        )
+        groups = self._submit("derive", function, args)
+        return ClusterDataset(self._client, groups, self._anchors, self._counter)
 
-    def _submit(
-        self, method: str, function: Callable[..., Any], args: tuple[Any, ...], state: Any, each: Any = None
-    ) -> list[Any]:
-        futures, start = [], 0
-        for i, count in enumerate(self._counts):
-            message = pack((function, args, None if each is None else each[start : start + count]), CPU)
-            self._counter["bytes"] += len(message)
-            start += count
-            task = (method, self._groups[i], None if state is None else state[i], message, self._anchors[i])
-            with warnings.catch_warnings():
-                # Dask's advice is to scatter, but scattered data cannot be recovered when a worker dies.
-                warnings.filterwarnings("ignore", "Sending large graph")
-                futures.append(self._client.submit(_run, *task, pure=False))
-        return futures
+    def distribute(self, values: np.ndarray) -> RowState:
+        pieces = np.split(values, np.cumsum(self._group_rows)[:-1], axis=-1)
+        return RowState([self._task(i, _distribute, pack(piece, CPU)) for i, piece in enumerate(pieces)])
+
+    def _submit(self, method: str, function: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
+        states = {place: arg for place, arg in enumerate(args) if isinstance(arg, RowState)}
+        plain = [None if place in states else arg for place, arg in enumerate(args)]
+        message = pack((method, function, plain, list(states)), CPU)
+        return [
+            self._task(i, _run, message, *(state.parts[i] for state in states.values()))
+            for i in range(len(self._groups))
+        ]
+
+    def _task(self, group: int, function: Callable[..., Any], message: bytes, *pairs: Any) -> Any:
+        self._counter["bytes"] += len(message)
+        with warnings.catch_warnings():
+            # Dask's advice is to scatter, but scattered data cannot be recovered when a worker dies.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            own = self._groups[group], self._anchors[group]
+            return self._client.submit(function, *own, message, *pairs, pure=False)
 
     def _results(self, futures: list[Any]) -> list[Any]:
         messages = self._client.gather(futures)
         self._counter.update(rounds=1, bytes=sum(map(len, messages)))
-        return [result for message in messages for result in unpack(message, CPU)]
+        return [unpack(message, CPU) for message in messages]
 
 
 def _describe(local: LocalDataset, _anchors: Any) -> dict[str, Any]:
@@ -124,18 +126,25 @@ def _describe(local: LocalDataset, _anchors: Any) -> dict[str, Any]:
     return {name: getattr(local, name) for name in names}
 
 
-def _reply(pair: tuple[Any, bytes]) -> bytes:
+def _reply(pair: tuple[RowState, bytes]) -> bytes:
     return pair[1]
 
 
-def _run(method: str, local: LocalDataset, pair: Any, message: bytes, _anchors: Any) -> Any:
-    backend, state = local.backend, None if pair is None else pair[0]
+def _distribute(local: LocalDataset, _anchors: Any, message: bytes) -> tuple[RowState, None]:
+    with local.backend.active():
+        return local.distribute(unpack(message, CPU)), None
+
+
+def _run(local: LocalDataset, _anchors: Any, message: bytes, *pairs: tuple[RowState, Any]) -> Any:
+    """One of the data set's methods. A task that makes row state returns it first in a pair."""
+    backend = local.backend
     with backend.active():
-        function, args, each = unpack(message, backend)
+        method, function, args, places = unpack(message, backend)
+        for place, pair in zip(places, pairs, strict=True):
+            args[place] = pair[0]
+        result = getattr(local, method)(function, *args)
         if method == "derive":
-            return local.derive(function, *args)
-        if method == "update":
-            state, results = local.update(function, *args, state=state, each=each)
-            return state, pack(results, backend)
-        results = local.map(function, *args, state=state)
-        return pack([summed(results)] if method == "sum" else results, backend)
+            return result
+        if method == "apply":
+            return result, None
+        return (result[0], pack(result[1], backend)) if method == "update" else pack(result, backend)

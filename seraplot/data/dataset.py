@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from seraplot.backend.base import Backend, Result
 from seraplot.backend.matrix import Matrix, total
@@ -10,13 +13,20 @@ from seraplot.data.partition import Partition
 from seraplot.data.source import joined
 
 
+@dataclass(frozen=True)
+class RowState:
+    """One value for each partition, which stays with it. Only the data set looks inside."""
+
+    parts: list[Any]
+
+
 class Dataset(ABC):
     """Partitions, wherever they are.
 
     Functions given to it are pure and defined at module level, so they can travel and be run
     again. Any array in their arguments is on `backend`, and arrives on the partition's own; values for
-    the host travel as Python numbers and lists. Arrays and matrices in results come back on `backend`.
-    Row state, one value for each partition, stays with its partition and is opaque to the caller.
+    the host travel as Python numbers and lists. For an argument that is a `RowState` they get the
+    partition's own value. Arrays and matrices in results come back on `backend`.
     """
 
     backend: Backend
@@ -26,7 +36,7 @@ class Dataset(ABC):
     stored: int  # entries of X
     is_sparse: bool
     is_single: bool  # whether products with X are in float32
-    is_resident: bool  # whether X is in the memory of `backend`, so that a block may be all of it
+    is_resident: bool  # whether X is one matrix in the memory of `backend`
     device: str  # where the partitions are computed
     accelerated: bool  # whether that is an accelerator
 
@@ -39,29 +49,36 @@ class Dataset(ABC):
         return sum(self.sizes)
 
     @abstractmethod
-    def map(self, function: Callable[..., Result], *args: Any, state: Any = None) -> list[Result]:
-        """`function(partition, *args)` on each, or `function(partition, its_state, *args)` with `state`."""
+    def map(self, function: Callable[..., Result], *args: Any) -> list[Result]:
+        """`function(partition, *args)` on each."""
 
     @abstractmethod
-    def update(
-        self,
-        function: Callable[..., tuple[Any, Result]],
-        *args: Any,
-        state: Any = None,
-        each: Sequence[Any] | None = None,
-    ) -> tuple[Any, list[Result]]:
-        """As `map`, where `function` returns (new row state, result).
+    def apply(self, function: Callable[..., Any], *args: Any) -> RowState:
+        """As `map`, where the results stay with their partitions. Nothing waits for them."""
 
-        With `each`, a partition's own entry of it is passed as one more, last argument.
-        """
+    @abstractmethod
+    def update(self, function: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[RowState, Any]:
+        """As `apply` and `sum` at once, where `function` returns (row state, what is added up)."""
 
     @abstractmethod
     def derive(self, function: Callable[..., Partition], *args: Any) -> "Dataset":
         """The data set of `function(partition, *args)`: the same rows, read or weighted otherwise."""
 
-    def sum(self, function: Callable[..., Any], *args: Any, state: Any = None) -> Any:
+    @abstractmethod
+    def distribute(self, values: np.ndarray) -> RowState:
+        """Row values (K, n) of the host, each with its partition."""
+
+    def collect(self, values: RowState) -> np.ndarray:
+        """The inverse of `distribute`."""
+        return self.backend.to_host(joined(self.backend, self.map(_own, values)))
+
+    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
         """The results of `map` added up; tuples are added entry by entry."""
-        return summed(self.map(function, *args, state=state))
+        return summed(self.map(function, *args))
+
+
+def _own(_: Partition, value: Any) -> Any:
+    return value
 
 
 def summed(results: Sequence[Any]) -> Any:
@@ -73,7 +90,9 @@ def summed(results: Sequence[Any]) -> Any:
 
 def row_pass(partition: Partition, function: Callable[[Matrix, slice], tuple[Any, ...]]) -> tuple[Any, ...]:
     """`function(chunk, rows)` over X. It returns row values, which are joined, and last what is added up."""
-    *values, sums = zip(*partition.source.over_chunks(function), strict=True)
+    if len(chunks := partition.source.over_chunks(function)) == 1:
+        return chunks[0]
+    *values, sums = zip(*chunks, strict=True)
     return *(joined(partition.backend, list(pieces)) for pieces in values), summed(sums)
 
 
@@ -91,27 +110,24 @@ class LocalDataset(Dataset):
         self.stored = sum(partition.source.matrix.stored for partition in partitions)
         self.is_sparse = source.matrix.is_sparse
         self.is_single = source.dtype == source.backend.xp.float32
-        self.is_resident = not (source.is_streamed or source.on_disk)
+        self.is_resident = len(partitions) == 1 and not (source.is_streamed or source.on_disk)
 
-    def map(self, function: Callable[..., Result], *args: Any, state: Any = None) -> list[Result]:
-        if state is None:
-            return [function(partition, *args) for partition in self.partitions]
-        return [function(*own, *args) for own in zip(self.partitions, state, strict=True)]
+    def map(self, function: Callable[..., Result], *args: Any) -> list[Result]:
+        return [
+            function(partition, *[arg.parts[i] if type(arg) is RowState else arg for arg in args])
+            for i, partition in enumerate(self.partitions)
+        ]
 
-    def update(
-        self,
-        function: Callable[..., tuple[Any, Result]],
-        *args: Any,
-        state: Any = None,
-        each: Sequence[Any] | None = None,
-    ) -> tuple[Any, list[Result]]:
-        states, results = [], []
-        for i, partition in enumerate(self.partitions):
-            before, after = () if state is None else (state[i],), () if each is None else (each[i],)
-            own, result = function(partition, *before, *args, *after)
-            states.append(own)
-            results.append(result)
-        return states, results
+    def apply(self, function: Callable[..., Any], *args: Any) -> RowState:
+        return RowState(self.map(function, *args))
+
+    def update(self, function: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[RowState, Any]:
+        states, results = zip(*self.map(function, *args), strict=True)
+        return RowState(list(states)), summed(results)
+
+    def distribute(self, values: np.ndarray) -> RowState:
+        pieces = np.split(values, np.cumsum(self.sizes)[:-1], axis=-1)
+        return RowState([self.backend.asarray(piece) for piece in pieces])
 
     def derive(self, function: Callable[..., Partition], *args: Any) -> Dataset:
         return LocalDataset(*self.map(function, *args))

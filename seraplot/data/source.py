@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from seraplot.backend.base import Array, Backend, Item, Result
-from seraplot.backend.matrix import Dense, Matrix, spans, stacked
+from seraplot.backend.matrix import Dense, Matrix, spans, stacked, total
 
 # A CPU chunk stays in cache between the two products of a pass.
 _CACHED_ENTRIES = 2**19
@@ -66,9 +66,9 @@ class Source:
         """All of X at once: a copy unless `is_direct`."""
         return self.matrix if self.is_direct else stacked(self.over_chunks(lambda X, _: X))
 
-    def scores(self, coefficients: Array) -> Array:
-        """`coefficients @ X.T`, (K, n)."""
-        return joined(self.backend, self.over_chunks(lambda X, _: X.scores(coefficients)))
+    def rmatvec(self, values: Array) -> Array:
+        """`values @ X`, (K, n) to (K, p)."""
+        return total(self.over_chunks(lambda X, rows: X.rmatvec(values[:, rows])))
 
     @functools.cached_property
     def chunk_rows(self) -> int:

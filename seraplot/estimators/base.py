@@ -4,8 +4,8 @@ import copy
 import functools
 import os
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,22 +15,22 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.validation import check_random_state, validate_data
 
 from seraplot.backend import cuda, devices
-from seraplot.data.census import Origin
+from seraplot.data.conditioning import Origin, prepare
+from seraplot.data.dataset import Dataset
 from seraplot.estimators import parameters, records
+from seraplot.estimators.fitting import Fit
+from seraplot.estimators.outcome import Outcome
 from seraplot.estimators.parameters import Rule
 from seraplot.estimators.scorer import Finish, Scorer
 from seraplot.inputs import dask_input
 from seraplot.inputs.training import Training, training_data
+from seraplot.objectives.losses import Loss
+from seraplot.objectives.penalty import Penalty
 from seraplot.persistence import files
+from seraplot.persistence.checkpoints import checkpoint_path
+from seraplot.solvers.method import Plan
+from seraplot.solvers.methods.steps import Options
 from seraplot.solvers.problem import Model
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A finished fit: the attributes to set, and why it fell short, if it did."""
-
-    attributes: dict[str, Any]
-    shortfall: str | None = None
 
 
 class LinearModel(BaseEstimator):
@@ -103,6 +103,41 @@ class LinearModel(BaseEstimator):
             return int(check_random_state(self.random_state).randint(2**31 - 1))
         return int(self.random_state)
 
+    @abstractmethod
+    def _loss(self) -> Loss: ...
+
+    @abstractmethod
+    def _penalty(self) -> Penalty: ...
+
+    @abstractmethod
+    def _cost(self) -> float | None:
+        """What a row's loss counts for, or None for the mean loss."""
+
+    @abstractmethod
+    def _own_attributes(self, rows_seen: int) -> dict[str, Any]:
+        """What `fit` sets on this family of models alone."""
+
+    def _minibatch_options(self, data: Dataset, seed: int, batch_size: int | None) -> Options | None:
+        """For a model that starts with minibatch epochs. A given `batch_size` replaces the default."""
+        return None
+
+    def _prepared(self, data: Dataset, may_shift: bool) -> tuple[Dataset, Origin, float]:
+        # Shifting X or y would change the textbook rule's steps.
+        centred = may_shift and bool(self.fit_intercept and getattr(self, "precondition", True))
+        cost, penalty = self._cost(), self._penalty()
+        # With no penalty the proof needs `Xᵀβ = 0`, which float32 cannot tell from nearly so.
+        stiffness = (
+            (cost or 1.0) / penalty.curvature if penalty.curvature else 0.0 if penalty.strength else np.inf
+        )
+        centre_y = centred and not self._classifies
+        return prepare(data, centre_x=centred, centre_y=centre_y, cost=stiffness, cost_is_mean=cost is None)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, checkpoint_id: str | None, plan: Plan = ()) -> Self:
+        """A `plan` replaces the one that the problem would get."""
+        if checkpoint_id is not None:
+            checkpoint_path(checkpoint_id)
+        return self._train(X, y, sample_weight, lambda *data: Fit(self, checkpoint_id, plan, *data).finish())
+
     def _train(
         self,
         X: Any,
@@ -136,10 +171,11 @@ class LinearModel(BaseEstimator):
                 raise
             devices.warn_of_fallback(RuntimeError(f"the GPU failed ({type(error).__name__}: {error})."))
             outcome = attempt("cpu")
-        self.__dict__.pop("feature_names_in_", None)
+        for name in ("feature_names_in_", "dual_gap_"):  # which not every fit sets
+            self.__dict__.pop(name, None)
         self.__dict__.update(outcome.attributes)
         if outcome.shortfall:
-            warnings.warn(f"{type(self).__name__} {outcome.shortfall}", ConvergenceWarning, stacklevel=3)
+            warnings.warn(f"{type(self).__name__} {outcome.shortfall}", ConvergenceWarning, stacklevel=4)
         return self
 
     def _column_names(self, X: Any) -> dict[str, Any]:
@@ -196,19 +232,6 @@ class LinearModel(BaseEstimator):
             return list(
                 client.gather(dask_input.aligned_chunks(client, X, y, sample_weight).each(part, scorer))
             )
-
-
-def coefficients(training: Training, model: Model, origin: Origin) -> dict[str, Any]:
-    """The solver's model as fitted attributes."""
-    backend = training.data.backend
-    w = np.array(backend.to_host(model.w), np.float32 if training.is_single else np.float64, order="C")
-    # The offset of the rounded w, so that a column far from zero does not magnify the rounding.
-    b = backend.to_host(model.b) + origin.offset(w)
-    if not (np.isfinite(w).all() and np.isfinite(b).all()):
-        raise ValueError(
-            f"The coefficients for this data are outside the range of {w.dtype}. Rescale X or y."
-        )
-    return {"_coef": w, "_intercept": b}
 
 
 def _as_list(array: np.ndarray) -> Any:

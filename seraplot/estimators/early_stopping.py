@@ -7,12 +7,13 @@ import numpy as np
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import Dataset, summed
-from seraplot.data.partition import Partition, total_weight
-from seraplot.estimators.kinds import class_numbers
+from seraplot.data.partition import HOLDOUT_STEP, Partition, total_weight
+from seraplot.estimators.scorer import class_numbers
 from seraplot.inputs.training import class_masses
 from seraplot.objectives.losses import regression_loss
 from seraplot.objectives.penalty import Penalty
-from seraplot.solvers.problem import Model, Problem, baseline, evaluate
+from seraplot.solvers.problem import Model, baseline
+from seraplot.solvers.scoring import evaluate
 
 _SQUARED = regression_loss("squared_error", 0.0)
 
@@ -40,9 +41,7 @@ class Holdout:
         """Accuracy or R² on the held-out rows."""
         if self._spread is None:
             return float(self._held.sum(_hits, model)) / self._weight
-        error = float(
-            evaluate(self._held, Problem(_SQUARED, Penalty(0.0), 1.0, True, np.zeros(1)), model)[1][0]
-        )
+        error = float(evaluate(self._held, _SQUARED, Penalty(0.0), 1.0, model)[1][0])
         return 1 - error / self._spread if self._spread else float(error == 0)
 
 
@@ -57,7 +56,7 @@ def has_stalled(scores: list[float], tol: float, patience: int) -> bool:
 def _split(partition: Partition, fractions: Array, turn: float, held: bool) -> Partition:
     backend = partition.backend
     share = fractions if fractions.shape[0] == 1 else backend.xp.take(fractions, partition.codes)
-    is_held = (partition.lottery + turn) % 1.0 < share
+    is_held = (partition.sequence(HOLDOUT_STEP) + turn) % 1.0 < share
     return replace(partition, weights=partition.weighted(backend.floats(is_held if held else ~is_held)))
 
 

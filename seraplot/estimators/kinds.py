@@ -11,18 +11,13 @@ from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
 from seraplot.backend.interchange import moved
 from seraplot.estimators.base import LinearModel
-from seraplot.estimators.scorer import Scorer
+from seraplot.estimators.scorer import Scorer, class_numbers
 from seraplot.inputs.targets import read_labels, read_numbers, read_weights
 from seraplot.inputs.training import check_total_weight
 
 
 def by_row(backend: Backend, scores: Array) -> Array:
     return scores[0, :] if scores.shape[0] == 1 else scores.T
-
-
-def class_numbers(backend: Backend, scores: Array) -> Array:
-    xp = backend.xp
-    return xp.astype(scores[0, :] > 0.0, xp.int64) if scores.shape[0] == 1 else xp.argmax(scores, axis=0)
 
 
 def _labels(classes: np.ndarray, backend: Backend, scores: Array) -> Array:

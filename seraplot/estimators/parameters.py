@@ -10,7 +10,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from seraplot.backend.devices import DEVICE_PATTERN
-from seraplot.data.census import MAX_MAGNITUDE
+from seraplot.data.conditioning import MAX_MAGNITUDE
 
 Arguments = ParamSpec("Arguments")
 
@@ -88,7 +88,7 @@ RULES = {
         lambda value: _is_count(value, 0) or isinstance(value, np.random.RandomState),
     ).or_none(),
     "shuffle": _FLAG,
-    "tol": _POSITIVE,
+    "tol": _NOT_NEGATIVE,
     "validation_fraction": Rule(
         "a number between 0 and 1", lambda value: _is_number(value) and 0 < value < 1
     ),

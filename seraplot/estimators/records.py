@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from seraplot.estimators import resuming
+from seraplot.estimators import streams
 from seraplot.persistence import values
 from seraplot.persistence.files import Record
 
@@ -27,7 +27,7 @@ def to_record(model: Any, fitted: dict[str, Any]) -> Record:
     elif classes is not None:
         arrays["classes"] = classes
     record = Record(document, arrays)
-    return resuming.with_stream(record, fitted["_stream"]) if fitted.get("_stream") else record
+    return streams.with_stream(record, fitted["_stream"]) if fitted.get("_stream") else record
 
 
 def from_record(kind: type, record: Record) -> Any:
@@ -50,6 +50,6 @@ def from_record(kind: type, record: Record) -> Any:
     if "feature_names" in document:
         fitted["feature_names_in_"] = np.array(document["feature_names"], object).reshape(n_columns)
     if "stream" in document:
-        fitted["_stream"] = resuming.read_stream(record)
+        fitted["_stream"] = streams.read_stream(record)
     vars(model).update(fitted)
     return model

@@ -10,7 +10,7 @@ import numpy as np
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
 from seraplot.backend.matrix import Matrix
-from seraplot.data.census import check_values
+from seraplot.data.conditioning import check_values
 from seraplot.data.source import Source
 from seraplot.inputs import dask_input
 from seraplot.inputs.features import Features, read_features
@@ -19,6 +19,11 @@ from seraplot.inputs.features import Features, read_features
 Finish: TypeAlias = Callable[[Backend, Array], Array]
 # An intercept this large cancels a large offset in X, which float32 sums would not survive.
 _SINGLE_INTERCEPT = 1e3
+
+
+def class_numbers(backend: Backend, scores: Array) -> Array:
+    xp = backend.xp
+    return xp.astype(scores[0, :] > 0.0, xp.int64) if scores.shape[0] == 1 else xp.argmax(scores, axis=0)
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,9 @@ def _by_row(function: Any, loss: str, backend: Backend, scores: Array) -> Array:
 class SGDClassifier(LinearClassifier, SGD):
     """A linear classifier fitted by preconditioned minibatch SGD.
 
-    It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default ends within 1% of
-    the optimum. The intercept is not penalised. More than two classes are fitted one against the rest.
+    It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default is proven
+    to end within 0.1% of the optimum. The intercept is not penalised. More than two classes are fitted
+    one against the rest.
 
     Parameters
     ----------
@@ -41,10 +42,11 @@ class SGDClassifier(LinearClassifier, SGD):
     alpha : float
         The weight of the penalty.
     max_iter : int
-        The most epochs, counting those of a checkpoint.
+        The most iterations, counting those of a checkpoint. One is an epoch, or up to about 100 passes
+        over X by the methods that finish the fit.
     tol : float or None
-        Stop when an epoch gains less than this share of the objective and the optimum is estimated
-        to be near. None runs exactly `max_iter` epochs.
+        The fit stops once its objective is proven to be within this share of the optimum. 0 goes on to
+        round-off, and None counts exactly `max_iter` iterations.
     fit_intercept : bool
         With False, `b = 0`.
     eta0 : float
@@ -58,17 +60,17 @@ class SGDClassifier(LinearClassifier, SGD):
     batch_size : int, optional
         Rows in a minibatch. By default it follows from the data and the device.
     precondition : bool
-        With False, take plain gradient steps only, which need well-scaled columns.
+        With False, epochs take plain gradient steps, for as long as they gain; with `tol=None`, throughout.
     average : bool
         Average the iterates of each epoch.
     shuffle : bool
         With False, take the rows in order.
     early_stopping : bool
-        Also stop when the score on held-out rows no longer improves by `tol`.
+        Also stop when the score on held-out rows no longer improves by `tol`, unless that is None.
     validation_fraction : float
         The share of the rows that `early_stopping` holds out.
     n_iter_no_change : int
-        How many epochs `early_stopping` waits for an improvement.
+        How many iterations `early_stopping` waits for an improvement.
     warm_start : bool
         Start from the last fit.
     device : {"auto", "cpu", "cuda", "cuda:N"}
@@ -78,16 +80,19 @@ class SGDClassifier(LinearClassifier, SGD):
     random_state : int, RandomState or None
         Seeds the order of the batches and the held-out rows.
     verbose : bool
-        Show a progress bar with the objective.
+        Show the progress of the gap toward `tol`.
 
     Attributes
     ----------
+    dual_gap_ : float
+        The proven relative gap, the worst over the classes. `partial_fit` proves none, and removes it.
     n_iter_ : int
-        Epochs run.
+        Iterations run.
     t_ : int
-        Rows seen, over all epochs or chunks.
+        The rows times the iterations of `fit`, and the rows of each later chunk.
     history_ : list of dict
-        The `iteration`, `time` and `objective` of each epoch, and its `validation_score` if any.
+        The `iteration`, `time`, `objective`, `gap` and `method` of each, the `passes` over X so far, and
+        the `validation_score` if any.
     device_ : str
         "cpu" or "cuda:N": where the fit ran.
     n_features_in_ : int
@@ -189,9 +194,9 @@ class SGDClassifier(LinearClassifier, SGD):
 class SGDRegressor(LinearRegressor, SGD):
     """A linear regressor fitted by preconditioned minibatch SGD.
 
-    It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default ends within 1% of
-    the optimum. The intercept is not penalised. The fitted attributes, and the parameters that are not
-    listed here, are those of `SGDClassifier`.
+    It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default is proven
+    to end within 0.1% of the optimum. The intercept is not penalised. The fitted attributes, and the
+    parameters that are not listed here, are those of `SGDClassifier`.
 
     Parameters
     ----------

@@ -1,6 +1,5 @@
 """How both SGD models are fitted: whole, or a chunk at a time."""
 
-from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -8,20 +7,18 @@ from typing import Any, Self
 import numpy as np
 
 from seraplot.backend.cpu import CPU
-from seraplot.data.census import Origin, prepare
 from seraplot.data.dataset import Dataset
-from seraplot.estimators import resuming
-from seraplot.estimators.base import LinearModel, Outcome, coefficients
+from seraplot.estimators.base import LinearModel
 from seraplot.estimators.history import History
-from seraplot.estimators.sgd_run import Run
+from seraplot.estimators.outcome import Outcome, coefficients
+from seraplot.estimators.streams import stream_on
 from seraplot.inputs import dask_input
 from seraplot.inputs.training import NoWeightError, Training
-from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
-from seraplot.persistence.checkpoints import checkpoint_path
-from seraplot.solvers.sgd import stream
-from seraplot.solvers.sgd.state import Options
-from seraplot.solvers.sgd.stream import Stream
+from seraplot.solvers import stream
+from seraplot.solvers.methods import minibatch
+from seraplot.solvers.methods.steps import Options
+from seraplot.solvers.stream import Stream
 
 
 class SGD(LinearModel):
@@ -43,7 +40,7 @@ class SGD(LinearModel):
     _posed: list[Any] | None = None  # `_posing` at the last fit
 
     def fit(self, X: Any, y: Any, checkpoint_id: str | None = None, *, sample_weight: Any = None) -> Self:
-        """Run epochs until the objective has settled, or warn after `max_iter`.
+        """Solve to a proven relative gap of `tol`, or warn with the gap that was reached.
 
         Parameters
         ----------
@@ -56,35 +53,27 @@ class SGD(LinearModel):
         sample_weight : array-like of shape (n,), optional
             An integer weight equals repeating the row.
         """
-        if checkpoint_id is not None:
-            checkpoint_path(checkpoint_id)
-        return self._train(X, y, sample_weight, lambda *data: Run(self, checkpoint_id, *data).finish())
-
-    @abstractmethod
-    def _loss(self) -> Loss: ...
+        return self._fit(X, y, sample_weight, checkpoint_id)
 
     def _penalty(self) -> Penalty:
         alpha = 0.0 if self.penalty is None else float(self.alpha)
         share = float(self.l1_ratio) if self.penalty == "elasticnet" else float(self.penalty == "l1")
         return Penalty(alpha * (1 - share), alpha * share)
 
-    def _options(self, default_batch_size: int) -> Options:
-        size = int(self.batch_size or default_batch_size)
-        return Options(
-            float(self.eta0),
-            size,
-            self._seed(),
-            bool(self.shuffle),
-            bool(self.precondition),
-            bool(self.average),
-        )
+    def _cost(self) -> None:
+        return None
 
-    def _prepared(self, data: Dataset, may_shift: bool) -> tuple[Dataset, Origin]:
-        # Shifting X or y would change the textbook rule's steps.
-        centred, l2 = may_shift and bool(self.fit_intercept and self.precondition), self._penalty().l2
-        cost = 1 / l2 if l2 else 0.0
-        return prepare(
-            data, centre_x=centred, centre_y=centred and not self._classifies, cost=cost, cost_is_mean=True
+    def _own_attributes(self, rows_seen: int) -> dict[str, Any]:
+        return {"t_": rows_seen, "_stream": None, "_posed": self._posing()}
+
+    def _minibatch_options(self, data: Dataset, seed: int, batch_size: int | None) -> Options:
+        return Options(
+            eta0=float(self.eta0),
+            batch_size=int(self.batch_size or batch_size or minibatch.default_batch_size(data)),
+            seed=seed,
+            shuffle=bool(self.shuffle),
+            precondition=bool(self.precondition),
+            average=bool(self.average),
         )
 
     def _learn_chunk(self, X: Any, y: Any, sample_weight: Any, classes: np.ndarray | None) -> Self:
@@ -100,42 +89,44 @@ class SGD(LinearModel):
         return self
 
     def _posing(self) -> list[Any]:
-        """The parameters that a stream's metric and step schedule were built for."""
+        """The parameters that a stream's preconditioner and step schedule were built for."""
         penalty = self._penalty()
         return [
             self.loss,
             getattr(self, "epsilon", None),
-            penalty.l2,
-            penalty.l1,
+            penalty.curvature,
+            penalty.threshold,
             bool(self.fit_intercept),
             bool(self.precondition),
         ]
 
     def _step_stream(self, training: Training, known: dict[str, Any]) -> Outcome:
-        (data, origin), backend = self._prepared(training.data, may_shift=False), training.data.backend
-        problem, posing = (
-            stream.pose(data, self._loss(), self._penalty(), bool(self.fit_intercept)),
+        (data, origin, _), backend = self._prepared(training.data, may_shift=False), training.data.backend
+        chunk, posing = (
+            stream.Chunk(data, self._loss(), self._penalty(), bool(self.fit_intercept)),
             self._posing(),
         )
         seen = vars(self).get("t_", 0)  # coefficients that were set by hand have seen no rows
         if not self.__sklearn_is_fitted__():
-            state = stream.start(data, problem, bool(self.precondition))
+            state = stream.start(chunk, bool(self.precondition))
         else:
             model = self._previous_model(training, origin)
             known |= {name: value for name, value in vars(self).items() if name == "feature_names_in_"}
             if posing != self._posed:  # another problem, for which the model is only a start
                 state = Stream(model, model, 0, 0.0)
             elif self._stream is not None and self._is_own_stream():
-                state = resuming.stream_on(self._stream, CPU, backend)
+                state = stream_on(self._stream, CPU, backend)
             else:
-                state = Stream(model, model, seen, seen / (problem.cost * data.n_rows))
-        with History(type(self).__name__, "epoch", 1, self.verbose) as history:
-            options = self._options(stream.default_batch_size(data, state))
-            state, objective = stream.learn(data, problem, options, state)
-            history.add(objective=float(objective.sum()))
+                state = Stream(model, model, seen, seen * chunk.weight / data.n_rows)
+        with History(type(self).__name__, None, 1, self.verbose) as history:
+            options = self._minibatch_options(data, self._seed(), stream.default_batch_size(data, state))
+            state, objective = stream.learn(chunk, options, state)
+            history.add({"objective": float(objective.sum()), "method": "stream", "passes": 1.0})
         counts = {"n_iter_": 1, "t_": seen + data.n_rows, "history_": history.entries}
-        own = {"_stream": resuming.stream_on(state, backend, CPU), "_posed": posing}
-        return Outcome(known | counts | own | coefficients(training, state.average, origin))
+        own = {"_stream": stream_on(state, backend, CPU), "_posed": posing}
+        return Outcome(
+            known | counts | own | coefficients(backend, state.average, origin, training.is_single)
+        )
 
     def _is_own_stream(self) -> bool:
         """Whether the coefficients are still the stream's, and have not been set by hand."""
@@ -148,5 +139,5 @@ class SGD(LinearModel):
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         if self._stream is not None:
-            state["_stream"] = replace(self._stream, metric=None)
+            state["_stream"] = replace(self._stream, inverse=None)
         return state

@@ -1,31 +1,21 @@
 """LinearSVC and LinearSVR."""
 
-from abc import abstractmethod
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from seraplot.data.census import prepare
-from seraplot.estimators.base import LinearModel, Outcome, coefficients
-from seraplot.estimators.history import History
+from seraplot.estimators.base import LinearModel
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import explains_upper_c, one_of
-from seraplot.inputs.training import Training
-from seraplot.objectives.losses import Loss, Piecewise, classification_loss, regression_loss
+from seraplot.objectives.losses import Loss, classification_loss, regression_loss
 from seraplot.objectives.penalty import Penalty
-from seraplot.solvers.problem import rounded_objective
-from seraplot.solvers.svm.solver import solve
-from seraplot.solvers.svm.task import Warm
 
 
 class _SVM(LinearModel):
     c: float
-    tol: float
     C_: float
-    _beta: np.ndarray | None = None  # the last dual point, kept only for a warm start
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, checkpoint_id: str | None = None) -> Self:
         """Solve to a proven relative gap of `tol`, or warn with the gap that was reached.
 
         Parameters
@@ -36,48 +26,19 @@ class _SVM(LinearModel):
             Labels of any sortable type, or real targets.
         sample_weight : array-like of shape (n,), optional
             An integer weight equals repeating the row.
+        checkpoint_id : str, optional
+            Save the run under this name as it goes, and resume it if it exists.
         """
-        return self._train(X, y, sample_weight, self._solve)
+        return self._fit(X, y, sample_weight, checkpoint_id)
 
-    @abstractmethod
-    def _loss(self) -> Loss: ...
+    def _penalty(self) -> Penalty:
+        return Penalty(1.0)
 
-    def _solve(self, training: Training, known: dict[str, Any]) -> Outcome:
-        loss, c, tol, centred = self._loss(), float(self.c), float(self.tol), bool(self.fit_intercept)
-        assert isinstance(loss, Piecewise)
-        with History(type(self).__name__, "it", self.max_iter, self.verbose) as history:
-            data, origin = prepare(
-                training.data, centre_x=centred, centre_y=centred and not self._classifies, cost=c
-            )
-            warm = None
-            if self._is_warm():
-                beta = None if self._beta is None else data.backend.asarray(self._beta)
-                warm = Warm(self._previous_model(training, origin), beta, c / self.C_)
-            limits: dict[str, Any] = {"tol": tol, "max_iter": int(self.max_iter), "seed": self._seed()}
-            for report in solve(data, loss, c, centred, single=training.is_single, warm=warm, **limits):
-                progress, gap = report.progress, float(report.gap.max())
-                history.add(objective=float(progress.objective.sum()), gap=gap, **data.traffic())
-        is_single = training.is_single
-        if is_single and not data.is_single:
-            # Data that needed float64 may need it in its coefficients too, for the gap to hold.
-            rise = rounded_objective(data, loss, Penalty(1.0), c, progress.model) - progress.objective
-            rounded_gap = float((report.gap + np.maximum(rise, 0) / report.scale).max())
-            if is_single := rounded_gap <= max(tol, 1.01 * gap):
-                history.entries[-1]["gap"] = gap = rounded_gap
-        n_iter, keeps_beta = len(history.entries), self.warm_start and progress.beta is not None
-        attributes = known | coefficients(replace(training, is_single=is_single), progress.model, origin)
-        attributes |= {"n_iter_": n_iter, "history_": history.entries, "C_": c, "dual_gap_": gap}
-        attributes["_beta"] = data.backend.to_host(progress.beta) if keeps_beta else None
-        if gap <= tol:
-            return Outcome(attributes)
-        if n_iter >= self.max_iter:
-            advice = f"within max_iter={self.max_iter} iterations. Raise max_iter."
-        else:
-            precision = "float32" if training.is_single else "float64"
-            advice = f"in {precision}. Raise tol, lower c, or scale the largest columns down."
-        return Outcome(
-            attributes, f"reached a relative gap of {gap:.2e}, and could not prove tol={tol:g} {advice}"
-        )
+    def _cost(self) -> float:
+        return float(self.c)
+
+    def _own_attributes(self, rows_seen: int) -> dict[str, Any]:
+        return {"C_": float(self.c)}
 
 
 class LinearSVC(LinearClassifier, _SVM):
@@ -91,9 +52,10 @@ class LinearSVC(LinearClassifier, _SVM):
     c : float
         The weight of the loss beside the penalty; scikit-learn's `C`.
     max_iter : int
-        The most outer iterations.
+        The most iterations, counting those of a checkpoint. Each takes up to about 100 passes over X.
     tol : float
         The fit stops once its objective is proven to be within this share of the optimum.
+        0 goes on to round-off.
     fit_intercept : bool
         With False, `b = 0`.
     loss : {"hinge", "squared_hinge"}
@@ -109,7 +71,7 @@ class LinearSVC(LinearClassifier, _SVM):
     random_state : int, RandomState or None
         Seeds the samples and sweep orders, which change the path and not the optimum.
     verbose : bool
-        Show a progress bar with the objective and the gap.
+        Show the progress of the gap toward `tol`.
 
     Attributes
     ----------
@@ -118,9 +80,9 @@ class LinearSVC(LinearClassifier, _SVM):
     C_ : float
         The `c` of the fit.
     n_iter_ : int
-        Outer iterations run.
+        Iterations run.
     history_ : list of dict
-        The `iteration`, `time`, `objective` and `gap` of each.
+        The `iteration`, `time`, `objective`, `gap` and `method` of each, and the `passes` over X so far.
     device_ : str
         "cpu" or "cuda:N": where the fit ran.
     n_features_in_ : int

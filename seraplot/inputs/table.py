@@ -110,7 +110,8 @@ def _partition(table: Table, classes: np.ndarray | None, backend: Backend, job: 
     else:
         y = moved(table.y.values, table.y.backend, backend)
     weights = None if table.weights is None else moved(table.weights.values, table.weights.backend, backend)
-    return Partition(source, y, weights, job.n_outputs, table.first_row)
+    outputs = tuple(range(job.n_outputs)) if job.n_outputs > 1 else ()
+    return Partition(source, y, weights, outputs, table.first_row)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from sklearn.exceptions import DataConversionWarning
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
 from seraplot.backend.interchange import locate
-from seraplot.data.census import MAX_MAGNITUDE, describe_value
+from seraplot.data.conditioning import MAX_MAGNITUDE, describe_value
 
 # With no more labels than this, comparing with each is quicker than sorting the rows.
 _FEW_CLASSES = 12

@@ -10,7 +10,7 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
-from seraplot.data.census import MAX_MAGNITUDE
+from seraplot.data.conditioning import MAX_MAGNITUDE
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 from seraplot.inputs import dask_input

@@ -1,51 +1,70 @@
 """Losses of a score f against a target t, which is ±1 for a classifier.
 
-A loss gives its value, its pull `−∂L/∂f` (the dual variable that a score implies) and its curvature.
+A loss gives its value, its curvature, the dual variable `−∂L/∂f` that a score implies, and the box and
+the conjugate of that variable. Every loss is convex and has an infimum of zero.
 """
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from seraplot.backend.base import Array, Backend
+from seraplot.objectives.dual_box import DualBox
 from seraplot.objectives.penalty import soft_threshold
 
 
 class Loss(ABC):
     classifies: bool
+    cap: float  # the largest size of a dual variable
     is_quadratic = False
 
     @abstractmethod
     def value(self, backend: Backend, f: Array, t: Array) -> Array: ...
 
     @abstractmethod
-    def pull(self, backend: Backend, f: Array, t: Array) -> Array: ...
+    def dual(self, backend: Backend, f: Array, t: Array) -> Array:
+        """`−∂L/∂f`."""
 
     @abstractmethod
-    def curvature(self, backend: Backend, f: Array, t: Array) -> Array: ...
+    def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+        """`−∂L/∂f` and `∂²L/∂f²`, for a loss that has both."""
+
+    @abstractmethod
+    def conjugate(self, backend: Backend, u: Array, t: Array) -> Array:
+        """A row's term of the dual objective, `min over f of L + u f`, for u in the box."""
 
     @property
     @abstractmethod
     def peak_curvature(self) -> Any: ...
 
-    def constant(self, mean: Array) -> Array:
+    def projected(self, backend: Backend, u: Array, t: Array) -> Array:
+        """The nearest dual variables in the box."""
+        if self.classifies:
+            return backend.fused(_one_sided)(u, t, self.cap)
+        return backend.clip(u, -self.cap, self.cap) if self.cap < math.inf else u
+
+    def room(self, backend: Backend, u: Array) -> Array:
+        """How far each dual variable can move both ways without leaving the box or changing sign."""
+        return backend.fused(_room)(u, self.cap)
+
+    def constant(self, mean: np.ndarray) -> np.ndarray:
         """A score to give every row when the targets have this mean: the best one, or near it."""
         return mean
 
+    def residual_size(self, mean_loss: np.ndarray) -> np.ndarray:
+        """How far a typical score is from its target."""
+        return np.ones_like(mean_loss)
+
     @property
     def has_kinks(self) -> bool:
-        """Whether the pull can jump, or rise over a stretch that is short beside the residuals."""
+        """Whether the derivative can jump, or rise over a stretch that is short beside the residuals."""
         return False
 
     def smoothed(self, backend: Backend, width: Array) -> "Loss":
-        """The loss with each kink rounded over `width` (K, 1)."""
-        return self
-
-    def of_output(self, output: int) -> "Loss":
-        """The loss of one output, where smoothing has made them differ."""
+        """The loss with each kink rounded over `width` (K, 1), to either side of it alike."""
         return self
 
 
@@ -54,19 +73,190 @@ class Logistic(Loss):
     """`log(1 + exp(−t f))`."""
 
     classifies = True
+    cap = 1.0
     peak_curvature = 0.25
 
-    def constant(self, mean: Array) -> Array:
+    def constant(self, mean: np.ndarray) -> np.ndarray:
         return 2 * np.arctanh(np.clip(mean, -1 + 1e-12, 1 - 1e-12))
 
     def value(self, backend: Backend, f: Array, t: Array) -> Array:
         return backend.fused(_logistic_value)(f, t)
 
-    def pull(self, backend: Backend, f: Array, t: Array) -> Array:
-        return backend.fused(_logistic_pull)(f, t)
+    def dual(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.fused(_logistic_dual)(f, t)
 
-    def curvature(self, backend: Backend, f: Array, t: Array) -> Array:
-        return backend.fused(_logistic_curvature)(f)
+    def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+        return backend.fused(_logistic_derivatives)(f, t)
+
+    def conjugate(self, backend: Backend, u: Array, t: Array) -> Array:
+        return backend.fused(_entropy)(u)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piecewise(Loss):
+    """`max (a z − smoothing · a² / 2)` over `0 ≤ a ≤ cap`, where z is a row's violation.
+
+    So the loss is zero, then quadratic up to `z = smoothing · cap`, then linear. Without smoothing it has
+    a kink. Parameters are numbers, or arrays (K, 1) once the loss has been smoothed.
+    """
+
+    smoothing: Any
+    cap: float
+
+    @property
+    def is_sharp(self) -> bool:
+        return isinstance(self.smoothing, float) and self.smoothing == 0.0
+
+    @property
+    def peak_curvature(self) -> Any:
+        return 1.0 / self.smoothing
+
+    @abstractmethod
+    def violation(self, backend: Backend, f: Array, t: Array) -> Array: ...
+
+    @abstractmethod
+    def dual_box(self, backend: Backend, t: Array, costs: Array) -> DualBox:
+        """The dual of rows whose losses count `costs` times."""
+
+    def value(self, backend: Backend, f: Array, t: Array) -> Array:
+        violation = self.violation(backend, f, t)
+        if self.is_sharp:
+            return backend.xp.maximum(violation, 0.0)
+        return backend.fused(_smooth_value)(violation, self.smoothing, self.cap)
+
+    def envelope(self, parameter: Array) -> Self:
+        """The Moreau envelope. At `f − parameter · u` its dual variable is the proximal step from u."""
+        return replace(self, smoothing=self.smoothing + parameter)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MarginLoss(Piecewise):
+    """The hinge and its smooth relatives: the violation is `margin − t f`."""
+
+    margin: Any = 1.0
+    classifies = True
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.is_sharp
+
+    def violation(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.fused(_margin_violation)(f, t, self.margin)
+
+    def dual(self, backend: Backend, f: Array, t: Array) -> Array:
+        if self.is_sharp:
+            return backend.fused(_margin_step)(f, t, self.margin)
+        return backend.fused(_margin_dual)(f, t, self.margin, self.smoothing, self.cap)
+
+    def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+        return backend.fused(_margin_derivatives)(f, t, self.margin, self.smoothing, self.cap)
+
+    def conjugate(self, backend: Backend, u: Array, t: Array) -> Array:
+        return u * t if self.is_sharp else backend.fused(_quadratic)(u, t, self.smoothing)
+
+    def dual_box(self, backend: Backend, t: Array, costs: Array) -> DualBox:
+        far, xp = t * (self.cap * costs), backend.xp
+        smoothing = None if self.is_sharp else self.smoothing / costs
+        return DualBox(
+            t=t, lo=xp.minimum(far, 0.0), hi=xp.maximum(far, 0.0), epsilon=0.0, smoothing=smoothing
+        )
+
+    def smoothed(self, backend: Backend, width: Array) -> Loss:
+        return replace(self, margin=self.margin + 0.5 * width, smoothing=width) if self.is_sharp else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class TubeLoss(Piecewise):
+    """The ε-insensitive loss and its smooth relatives: the violation is `|t − f| − epsilon`."""
+
+    epsilon: Any = 0.0
+    classifies = False
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.cap < math.inf
+
+    def residual_size(self, mean_loss: np.ndarray) -> np.ndarray:
+        return np.maximum(mean_loss / self.cap, np.sqrt(2 * self.smoothing * mean_loss)) + self.epsilon
+
+    def violation(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.fused(_tube_violation)(f, t, self.epsilon)
+
+    def dual(self, backend: Backend, f: Array, t: Array) -> Array:
+        if self.is_sharp:
+            return backend.fused(_tube_step)(f, t, self.epsilon)
+        return backend.fused(_tube_dual)(f, t, self.epsilon, self.smoothing, self.cap)
+
+    def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+        return backend.fused(_tube_derivatives)(f, t, self.epsilon, self.smoothing, self.cap)
+
+    def conjugate(self, backend: Backend, u: Array, t: Array) -> Array:
+        terms = u * t if self.is_sharp else backend.fused(_quadratic)(u, t, self.smoothing)
+        return terms - self.epsilon * backend.xp.abs(u) if self.epsilon else terms
+
+    def dual_box(self, backend: Backend, t: Array, costs: Array) -> DualBox:
+        hi = self.cap * (costs + 0.0 * t)
+        smoothing = None if self.is_sharp else self.smoothing / costs
+        return DualBox(t=t, lo=-hi, hi=hi, epsilon=self.epsilon, smoothing=smoothing)
+
+    def smoothed(self, backend: Backend, width: Array) -> Loss:
+        if not self.has_kinks:
+            return self
+        inner = backend.xp.maximum(self.epsilon - 0.5 * width, 0.0)
+        smoothing = backend.xp.maximum((self.epsilon - inner + 0.5 * width) / self.cap, self.smoothing)
+        return replace(self, epsilon=inner, smoothing=smoothing)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquaredError(TubeLoss):
+    """`(t − f)² / 2`, the one member of the family that needs no clipping."""
+
+    smoothing: Any = 1.0
+    cap: float = math.inf
+    is_quadratic = True
+
+    def value(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.fused(_half_square)(f, t)
+
+    def dual(self, backend: Backend, f: Array, t: Array) -> Array:
+        return t - f
+
+    def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+        return t - f, backend.xp.ones_like(f)
+
+    def envelope(self, parameter: Array) -> Any:
+        return TubeLoss(smoothing=1.0 + parameter, cap=math.inf)
+
+
+def classification_loss(name: str) -> Loss:
+    return {
+        "hinge": MarginLoss(smoothing=0.0, cap=1.0),
+        "squared_hinge": MarginLoss(smoothing=0.5, cap=math.inf),
+        "log_loss": Logistic(),
+        "modified_huber": MarginLoss(smoothing=0.5, cap=4.0),
+    }[name]
+
+
+def regression_loss(name: str, epsilon: float) -> Loss:
+    epsilon = float(epsilon)
+    return {
+        "squared_error": SquaredError(),
+        "huber": TubeLoss(smoothing=1.0, cap=epsilon),
+        "epsilon_insensitive": TubeLoss(epsilon=epsilon, smoothing=0.0, cap=1.0),
+        "squared_epsilon_insensitive": TubeLoss(epsilon=epsilon, smoothing=0.5, cap=math.inf),
+    }[name]
+
+
+# The formulas, as functions that a backend can fuse into one kernel each.
+
+
+def _one_sided(backend: Backend, u: Array, t: Array, cap: float) -> Array:
+    return t * backend.clip(t * u, 0.0, cap)
+
+
+def _room(backend: Backend, u: Array, cap: float) -> Array:
+    size = backend.xp.abs(u)
+    return backend.xp.minimum(size, cap - size)
 
 
 def _logistic_value(backend: Backend, f: Array, t: Array) -> Array:
@@ -74,107 +264,19 @@ def _logistic_value(backend: Backend, f: Array, t: Array) -> Array:
     return xp.log1p(xp.exp(-xp.abs(f))) - xp.minimum(t * f, 0.0)
 
 
-def _logistic_pull(backend: Backend, f: Array, t: Array) -> Array:
+def _logistic_dual(backend: Backend, f: Array, t: Array) -> Array:
     return t / (1.0 + backend.xp.exp(t * f))
 
 
-def _logistic_curvature(backend: Backend, f: Array) -> Array:
-    odds = backend.xp.exp(-backend.xp.abs(f))
-    return odds / ((1.0 + odds) * (1.0 + odds))
+def _logistic_derivatives(backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+    miss = 1.0 / (1.0 + backend.xp.exp(t * f))
+    return t * miss, miss * (1.0 - miss)
 
 
-@dataclass(frozen=True)
-class Piecewise(Loss):
-    """`max (a z − softness a² / 2)` over `0 ≤ a ≤ cap`, of a row's excess z.
-
-    The excess is `edge − t f` for a classifier and `|t − f| − edge` for a regressor. So the loss is
-    zero, then quadratic up to `z = softness · cap`, then linear. Without softness it has a kink.
-    `edge` and `softness` are numbers, or arrays (K, 1) once the loss has been smoothed.
-    """
-
-    classifies: bool
-    edge: Any
-    softness: Any
-    cap: float
-
-    @property
-    def is_sharp(self) -> bool:
-        return isinstance(self.softness, float) and self.softness == 0.0
-
-    @property
-    def has_kinks(self) -> bool:
-        return self.is_sharp or (not self.classifies and self.cap < math.inf)
-
-    @property
-    def peak_curvature(self) -> Any:
-        return 1.0 / self.softness
-
-    def excess(self, backend: Backend, f: Array, t: Array) -> Array:
-        return backend.fused(_margin_excess if self.classifies else _tube_excess)(f, t, self.edge)
-
-    def value(self, backend: Backend, f: Array, t: Array) -> Array:
-        if self.is_sharp:
-            return backend.fused(_margin_value if self.classifies else _tube_value)(f, t, self.edge)
-        return backend.fused(_soft_value)(self.excess(backend, f, t), self.softness, self.cap)
-
-    def pull(self, backend: Backend, f: Array, t: Array) -> Array:
-        if self.is_sharp:
-            return backend.fused(_margin_step if self.classifies else _tube_step)(f, t, self.edge)
-        pull = _margin_pull if self.classifies else _tube_pull
-        return backend.fused(pull)(f, t, self.edge, self.softness, self.cap)
-
-    def curvature(self, backend: Backend, f: Array, t: Array) -> Array:
-        return backend.fused(_margin_curvature if self.classifies else _tube_curvature)(
-            f, t, self.edge, self.softness, self.cap
-        )
-
-    def smoothed(self, backend: Backend, width: Array) -> Loss:
-        # The rounded stretch is centred on the kink, so that it moves the optimum only to second order.
-        xp = backend.xp
-        if not self.has_kinks:
-            return self
-        if self.classifies:
-            return replace(self, edge=self.edge + 0.5 * width, softness=width)
-        inner = xp.maximum(self.edge - 0.5 * width, 0.0)
-        softness = xp.maximum((self.edge - inner + 0.5 * width) / self.cap, self.softness)
-        return replace(self, edge=inner, softness=softness)
-
-    def of_output(self, output: int) -> Loss:
-        if isinstance(self.softness, float):
-            return self
-        return replace(self, edge=self.edge[output, :], softness=self.softness[output, :])
-
-    def conjugate(self, backend: Backend, pull: Array, t: Array) -> Array:
-        """A row's term of the dual objective: the least that `L + pull · f` can be."""
-        size = backend.xp.abs(pull)
-        linear = self.edge * size if self.classifies else pull * t - self.edge * size
-        return linear if self.is_sharp else linear - (0.5 * self.softness) * size * size
-
-    def row_gap(self, backend: Backend, f: Array, t: Array, pull: Array) -> Array:
-        """A row's share of the duality gap, which is zero where `pull` is the pull of its score."""
-        if self.classifies and self.is_sharp:
-            return backend.fused(_margin_gap)(f, t, pull, self.edge)
-        return self.value(backend, f, t) + pull * f - self.conjugate(backend, pull, t)
-
-
-@dataclass(frozen=True)
-class Squared(Piecewise):
-    """`(t − f)² / 2`, the one member of the family that needs no clipping."""
-
-    classifies: bool = False
-    edge: Any = 0.0
-    softness: Any = 1.0
-    cap: float = math.inf
-    is_quadratic = True
-
-    def value(self, backend: Backend, f: Array, t: Array) -> Array:
-        return backend.fused(_half_square)(f, t)
-
-    def pull(self, backend: Backend, f: Array, t: Array) -> Array:
-        return t - f
-
-    def curvature(self, backend: Backend, f: Array, t: Array) -> Array:
-        return backend.xp.ones_like(f)
+def _entropy(backend: Backend, u: Array) -> Array:
+    xp = backend.xp
+    a = backend.clip(xp.abs(u), 1e-300, 1.0 - 1e-16)  # the entropy is as good as zero at both ends
+    return (a - 1.0) * xp.log1p(-a) - a * xp.log(a)
 
 
 def _half_square(backend: Backend, f: Array, t: Array) -> Array:
@@ -182,75 +284,52 @@ def _half_square(backend: Backend, f: Array, t: Array) -> Array:
     return 0.5 * residual * residual
 
 
-def _margin_excess(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
-    return edge - t * f
+def _quadratic(backend: Backend, u: Array, t: Array, smoothing: Any) -> Array:
+    return u * (t - (0.5 * smoothing) * u)
 
 
-def _tube_excess(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
-    return backend.xp.abs(t - f) - edge
+def _smooth_value(backend: Backend, violation: Array, smoothing: Any, cap: float) -> Array:
+    a = backend.clip(violation / smoothing, 0.0, cap)
+    return _quadratic(backend, a, violation, smoothing)
 
 
-def _margin_value(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
-    return backend.xp.maximum(_margin_excess(backend, f, t, edge), 0.0)
+def _margin_violation(backend: Backend, f: Array, t: Array, margin: Any) -> Array:
+    return margin - t * f
 
 
-def _tube_value(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
-    return backend.xp.maximum(_tube_excess(backend, f, t, edge), 0.0)
+def _margin_step(backend: Backend, f: Array, t: Array, margin: Any) -> Array:
+    return t * backend.floats(t * f < margin)
 
 
-def _margin_step(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
-    return t * backend.floats(t * f < edge)
+def _margin_dual(backend: Backend, f: Array, t: Array, margin: Any, smoothing: Any, cap: float) -> Array:
+    return t * backend.clip((margin - t * f) / smoothing, 0.0, cap)
 
 
-def _tube_step(backend: Backend, f: Array, t: Array, edge: Any) -> Array:
+def _margin_derivatives(
+    backend: Backend, f: Array, t: Array, margin: Any, smoothing: Any, cap: float
+) -> tuple[Array, Array]:
+    free = (margin - t * f) / smoothing
+    a = backend.clip(free, 0.0, cap)
+    return t * a, backend.floats(a == free) / smoothing
+
+
+def _tube_violation(backend: Backend, f: Array, t: Array, epsilon: Any) -> Array:
+    return backend.xp.abs(t - f) - epsilon
+
+
+def _tube_step(backend: Backend, f: Array, t: Array, epsilon: Any) -> Array:
     residual = t - f
-    return backend.xp.copysign(backend.floats(backend.xp.abs(residual) > edge), residual)
+    return backend.xp.copysign(backend.floats(backend.xp.abs(residual) > epsilon), residual)
 
 
-def _margin_gap(backend: Backend, f: Array, t: Array, pull: Array, edge: Any) -> Array:
-    excess = _margin_excess(backend, f, t, edge)
-    return backend.xp.maximum(excess, 0.0) - t * pull * excess
+def _tube_dual(backend: Backend, f: Array, t: Array, epsilon: Any, smoothing: Any, cap: float) -> Array:
+    return backend.clip(soft_threshold(backend, t - f, epsilon) / smoothing, -cap, cap)
 
 
-def _soft_value(backend: Backend, excess: Array, softness: Any, cap: float) -> Array:
-    stretch = backend.clip(excess / softness, 0.0, cap)
-    return stretch * (excess - (0.5 * softness) * stretch)
-
-
-def _margin_pull(backend: Backend, f: Array, t: Array, edge: Any, softness: Any, cap: float) -> Array:
-    return t * backend.clip((edge - t * f) / softness, 0.0, cap)
-
-
-def _tube_pull(backend: Backend, f: Array, t: Array, edge: Any, softness: Any, cap: float) -> Array:
-    return backend.clip(soft_threshold(backend, t - f, edge) / softness, -cap, cap)
-
-
-def _margin_curvature(backend: Backend, f: Array, t: Array, edge: Any, softness: Any, cap: float) -> Array:
-    return _soft_curvature(backend, _margin_excess(backend, f, t, edge), softness, cap)
-
-
-def _tube_curvature(backend: Backend, f: Array, t: Array, edge: Any, softness: Any, cap: float) -> Array:
-    return _soft_curvature(backend, _tube_excess(backend, f, t, edge), softness, cap)
-
-
-def _soft_curvature(backend: Backend, excess: Array, softness: Any, cap: float) -> Array:
-    return backend.floats((excess >= 0.0) & (excess < softness * cap)) / softness
-
-
-def classification_loss(name: str) -> Loss:
-    return {
-        "hinge": Piecewise(True, 1.0, 0.0, 1.0),
-        "squared_hinge": Piecewise(True, 1.0, 0.5, math.inf),
-        "log_loss": Logistic(),
-        "modified_huber": Piecewise(True, 1.0, 0.5, 4.0),
-    }[name]
-
-
-def regression_loss(name: str, epsilon: float) -> Loss:
-    epsilon = float(epsilon)
-    return {
-        "squared_error": Squared(),
-        "huber": Piecewise(False, 0.0, 1.0, epsilon),
-        "epsilon_insensitive": Piecewise(False, epsilon, 0.0, 1.0),
-        "squared_epsilon_insensitive": Piecewise(False, epsilon, 0.5, math.inf),
-    }[name]
+def _tube_derivatives(
+    backend: Backend, f: Array, t: Array, epsilon: Any, smoothing: Any, cap: float
+) -> tuple[Array, Array]:
+    residual = t - f
+    free = (backend.xp.abs(residual) - epsilon) / smoothing
+    a = backend.clip(free, 0.0, cap)
+    return backend.xp.copysign(a, residual), backend.floats(a == free) / smoothing

@@ -1,9 +1,9 @@
-"""The elastic-net penalty."""
+"""The elastic-net penalty: its value, its prox and its conjugate."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from seraplot.backend.base import Array, Backend
+from seraplot.backend.base import TINY, Array, Backend
 
 
 def soft_threshold(backend: Backend, values: Array, width: Any) -> Array:
@@ -13,23 +13,75 @@ def soft_threshold(backend: Backend, values: Array, width: Any) -> Array:
 
 @dataclass(frozen=True)
 class Penalty:
-    """`l2 ‖w‖² / 2 + l1 ‖w‖₁`."""
+    """`curvature · ‖w‖² / 2 + threshold · ‖w‖₁`, for each row of w (K, p)."""
 
-    l2: float
-    l1: float = 0.0
+    curvature: float
+    threshold: float = 0.0
+
+    @property
+    def is_smooth(self) -> bool:
+        return not self.threshold
+
+    @property
+    def is_strongly_convex(self) -> bool:
+        return self.curvature > 0
+
+    @property
+    def is_ridge(self) -> bool:
+        return self.is_smooth and self.is_strongly_convex
+
+    @property
+    def strength(self) -> float:
+        """The `alpha` of the SGD models."""
+        return self.curvature + self.threshold
 
     def value(self, backend: Backend, w: Array) -> Array:
-        """The penalty of each row of `w`."""
-        value = (0.5 * self.l2) * backend.dots(w, w)
-        return value + self.l1 * backend.xp.sum(backend.xp.abs(w), axis=1) if self.l1 else value
+        value = (0.5 * self.curvature) * backend.dots(w, w)
+        return value if self.is_smooth else value + self.sharp_value(backend, w)
 
-    def dual(self, backend: Backend, linear: Array, v: Array) -> Array:
-        """The lower bound that pulls prove, where their own terms sum to `linear` and `Xᵀβ = v`."""
+    def sharp_value(self, backend: Backend, w: Array) -> Array:
+        """The part that is not smooth."""
+        return self.threshold * backend.xp.sum(backend.xp.abs(w), axis=1)
+
+    def gradient(self, w: Array) -> Array:
+        """Of the smooth part."""
+        return self.curvature * w
+
+    def shrunk(self, backend: Backend, w: Array, step: Array) -> Array:
+        """The prox of the part that is not smooth."""
+        return w if self.is_smooth else soft_threshold(backend, w, step * self.threshold)
+
+    def prox(self, backend: Backend, w: Array, step: Array) -> Array:
+        return self.shrunk(backend, w, step) / (1.0 + step * self.curvature)
+
+    def subgradient(self, backend: Backend, w: Array, gradient: Array) -> Array:
+        """The shortest subgradient of the objective, where the smooth terms have `gradient`."""
+        if self.is_smooth:
+            return gradient
         xp = backend.xp
-        if not self.l1:
-            return linear - (0.5 / self.l2) * backend.dots(v, v)
-        # Pulls that are scaled down until no entry of v exceeds l1 owe the penalty nothing.
-        scaled = linear * (self.l1 / xp.maximum(xp.max(xp.abs(v), axis=1), self.l1))
-        if not self.l2:
-            return scaled
-        return xp.maximum(scaled, Penalty(self.l2).dual(backend, linear, soft_threshold(backend, v, self.l1)))
+        sharp = xp.copysign(0.0 * w + self.threshold, w)
+        return xp.where(w == 0.0, self.shrunk(backend, gradient, 1.0), gradient + sharp)
+
+    def dual_objective(self, backend: Backend, row_terms: Array, v: Array) -> Array:
+        """The bound that dual variables prove, where their conjugates sum to `row_terms` and `Xᵀβ = v`."""
+        xp, bounds = backend.xp, []
+        if self.is_strongly_convex:
+            outside = self.shrunk(backend, v, 1.0)
+            bounds.append(row_terms - (0.5 / self.curvature) * backend.dots(outside, outside))
+        if not self.is_ridge:
+            # Scaled down until no entry of v passes the threshold, they owe the penalty nothing.
+            # The row terms are concave and zero at zero, so they fall by no more than that factor.
+            limit = self.threshold + TINY
+            bounds.append(row_terms * (limit / xp.maximum(xp.max(xp.abs(v), axis=1), limit)))
+        return bounds[0] if len(bounds) == 1 else xp.maximum(*bounds)
+
+    def residual_cost(self, backend: Backend, residual: Array, objective: Array) -> Array:
+        """About the most that `dual_objective` loses where v is `residual` away from a subgradient."""
+        if self.is_ridge:
+            return (0.5 / self.curvature) * backend.dots(residual, residual)
+        xp = backend.xp
+        largest = xp.max(xp.abs(residual), axis=1)
+        cost = objective * largest / (largest + (self.threshold + TINY))
+        if not self.is_strongly_convex:
+            return cost
+        return xp.minimum(cost, Penalty(self.curvature).residual_cost(backend, residual, objective))

@@ -70,16 +70,16 @@ class Checkpoint:
         with self._locked():
             return self._stored(with_arrays=True)
 
-    def save(self, make_record: Callable[[], Record], epoch: int, only_if_due: bool = False) -> None:
+    def save(self, make_record: Callable[[], Record], iteration: int, only_if_due: bool = False) -> None:
         started = time.perf_counter()
         if only_if_due and started < self._due:
             return
         record = make_record()
-        record.document["checkpoint"] |= {"identity": self._identity, "epoch": epoch}
+        record.document["checkpoint"] |= {"identity": self._identity, "iteration": iteration}
         with self._locked():
             # Another process on this id may have begun another run, or have come further in this one.
             stored = self._stored(with_arrays=False)
-            if stored is None or stored.document["checkpoint"]["epoch"] <= epoch:
+            if stored is None or stored.document["checkpoint"]["iteration"] <= iteration:
                 # One temporary name, so that killed writers leave at most one file behind.
                 files.write(self.path, record, Path(os.path.realpath(self.path)).with_name(".writing"))
         ended = time.perf_counter()

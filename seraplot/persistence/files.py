@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-FORMAT, VERSION = "seraplot", 1
+from seraplot.persistence.migrations import MIGRATIONS
+
+FORMAT, VERSION = "seraplot", 2
 MAX_BYTES = 2**35
 MAX_DOCUMENT_BYTES = 2**28
 _DOCUMENT = "seraplot.json"
@@ -57,7 +59,7 @@ def write(path: Path, record: Record, temporary: Path | None = None) -> None:
 
 
 def read(path: Path, with_arrays: bool = True) -> Record:
-    """The record in `path`, or a `ValueError` that says what is wrong with the file."""
+    """The record in `path`, in today's format, or a `ValueError` that says what is wrong with the file."""
     size = path.stat().st_size
     if size > MAX_BYTES:
         raise ValueError(f"{path} is too large, at {size:,} bytes: {_limits()}.")
@@ -84,9 +86,10 @@ def read(path: Path, with_arrays: bool = True) -> Record:
             )
         with damage_reported(path):
             wanted = members[1:] if with_arrays else []
-            return Record(
-                document, {m.filename.removesuffix(".npy"): _read_array(archive, m) for m in wanted}
-            )
+            arrays = {m.filename.removesuffix(".npy"): _read_array(archive, m) for m in wanted}
+            for migrate in MIGRATIONS[version - 1 :]:
+                document, arrays = migrate(document, arrays)
+            return Record(document, arrays)
 
 
 @contextmanager

@@ -1,30 +1,26 @@
-"""The problem that every solver minimises, and the passes that evaluate it."""
+"""The problem that every method minimises."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from seraplot.backend.base import Array
+from seraplot.backend.base import TINY, Array, Backend
 from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import Dataset, row_pass, summed
+from seraplot.data.conditioning import widened
+from seraplot.data.dataset import Dataset, summed
 from seraplot.data.partition import Partition, total_weight
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
+from seraplot.solvers import moments
+from seraplot.solvers.moments import Moments, Request
+from seraplot.solvers.preconditioner import suits_full_hessian
 
-
-@dataclass(frozen=True)
-class Problem:
-    """For each output, minimise `cost · Σ sᵢ L(tᵢ, w·xᵢ + b) + penalty(w)`; b is 0 without an intercept.
-
-    Objectives are compared relative to their size, or to `floor` (K,) if that is larger.
-    """
-
-    loss: Loss
-    penalty: Penalty
-    cost: float
-    fit_intercept: bool
-    floor: np.ndarray
+EPS = {True: 2.0**-24, False: 2.0**-52}  # keyed by single precision
+# Outputs step on threads where X has this many entries, so that their calls release the interpreter.
+THREADED_ENTRIES = 2**18
+# An objective below this share of the constant model's counts as that share. Keyed by single precision.
+FLOOR = {True: 1e-4, False: 1e-6}
 
 
 @dataclass(frozen=True)
@@ -35,27 +31,33 @@ class Model:
     def scores(self, X: Matrix) -> Array:
         return X.scores(self.w, self.b[:, None])
 
+    def moved(self, direction: "Model", step: Array) -> "Model":
+        return Model(self.w + step[:, None] * direction.w, self.b + step * direction.b)
+
+
+def choose(backend: Backend, where: np.ndarray, first: Model, second: Model) -> Model:
+    """The outputs of `first` at the true entries of `where`, and of `second` elsewhere."""
+    if where.all() or not where.any():
+        return first if where[0] else second
+    xp, mask = backend.xp, backend.asarray(where)
+    return Model(xp.where(mask[:, None], first.w, second.w), xp.where(mask, first.b, second.b))
+
+
+def constant_model(data: Dataset, intercept: np.ndarray) -> Model:
+    backend, shape = data.backend, (data.n_outputs, data.n_columns)
+    # A sparse product wants the outputs of one column side by side in memory.
+    w = backend.zeros(shape[::-1]).T if data.is_sparse else backend.zeros(shape)
+    return Model(w, backend.asarray(intercept))
+
 
 @dataclass(frozen=True)
 class Baseline:
-    """The model that ignores X."""
+    """The model that ignores X and scores every row by the mean target."""
 
     weight: float  # of all rows
     mean: np.ndarray  # of each output's targets
     intercept: np.ndarray
     loss: np.ndarray  # Σ sᵢ L at that intercept
-
-    def best(self, loss: Loss, fit_intercept: bool) -> "Baseline":
-        """The hinge is least with the larger class on its margin, which is often the very optimum."""
-        if not (loss.classifies and loss.has_kinks and fit_intercept):
-            return self
-        return Baseline(self.weight, self.mean, np.sign(self.mean), self.weight * (1 - abs(self.mean)))
-
-    def model(self, data: Dataset) -> Model:
-        backend, shape = data.backend, (data.n_outputs, data.n_columns)
-        # A sparse product wants the outputs of one column side by side in memory.
-        w = backend.zeros(shape[::-1]).T if data.is_sparse else backend.zeros(shape)
-        return Model(w, backend.asarray(self.intercept))
 
 
 def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
@@ -64,67 +66,127 @@ def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
     mean = backend.to_host(sums) / weight
     intercept = loss.constant(mean) if fit_intercept else np.zeros_like(mean)
     if loss.classifies:  # there are only two targets, so no pass is needed
-        shares = np.stack([1 + mean, 1 - mean]) * (weight / 2)
+        shares = np.array([1 + mean, 1 - mean]) * (weight / 2)
         values = loss.value(backend, backend.asarray(intercept), backend.asarray([[1.0], [-1.0]]))
         return Baseline(weight, mean, intercept, (shares * backend.to_host(values)).sum(axis=0))
     losses = data.sum(_constant_loss, loss, backend.asarray(intercept))
     return Baseline(weight, mean, intercept, backend.to_host(losses))
 
 
-def evaluate(data: Dataset, problem: Problem, model: Model) -> tuple[Any, np.ndarray]:
-    """One pass: the model's scores as row state, and its objective for each output."""
-    scores, losses = data.update(score_rows, problem.loss, model)
-    objective = problem.cost * summed(losses) + problem.penalty.value(data.backend, model.w)
-    return scores, data.backend.to_host(objective)
+@dataclass
+class Work:
+    """Passes over X so far. A pass reads each row once, and a pass over some rows counts for their share."""
+
+    passes: float = 0.0
 
 
-def rounded_objective(data: Dataset, loss: Loss, penalty: Penalty, cost: float, model: Model) -> np.ndarray:
-    """The objective once w is rounded to float32, which large terms that cancel do not survive."""
-    backend, problem = data.backend, Problem(loss, penalty, cost, True, np.zeros(data.n_outputs))
-    return evaluate(
-        data, problem, Model(backend.floats(backend.xp.astype(model.w, backend.xp.float32)), model.b)
-    )[1]
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """For each output, minimise `cost · Σ sᵢ L(tᵢ, w·xᵢ + b) + penalty(w)`; b is 0 without an intercept.
+
+    Objectives are compared relative to their size, or to `floor` (K,) if that is larger.
+    """
+
+    data: Dataset
+    loss: Loss
+    penalty: Penalty
+    cost: float
+    fit_intercept: bool
+    constant: Baseline
+    floor: np.ndarray
+    row_length: float  # the root mean square of ‖x‖
+    seed: int
+    work: Work = field(default_factory=Work)
+    shared: dict[str, Any] = field(default_factory=dict)  # what is known of X, for all the outputs
+
+    @property
+    def backend(self) -> Backend:
+        return self.data.backend
+
+    @property
+    def total_cost(self) -> float:
+        return self.cost * self.constant.weight
+
+    @property
+    def columns(self) -> Moments:
+        """The mean and the scatter of each column, where a row counts for its cost.
+
+        Heavy columns are named where neither a ridge nor a full Hessian would see to them.
+        """
+        if "columns" not in self.shared:
+            is_plain = self.penalty.is_ridge or suits_full_hessian(self.data, self.penalty)
+            measure = moments.measured if is_plain else moments.with_heavy_block
+            request = Request(cost=self.cost, is_centred=self.fit_intercept)
+            self.shared["columns"] = measure(self.data, moments.of_rows, request)
+        return self.shared["columns"]
+
+    def scale(self, objective: np.ndarray) -> np.ndarray:
+        return np.maximum(objective, self.floor)
+
+    def residual_size(self, objective: np.ndarray) -> np.ndarray:
+        """How far a typical score is from its target, under a model with this objective."""
+        return self.loss.residual_size(self.scale(objective) / self.total_cost)
+
+    def best_constant(self) -> tuple[np.ndarray, np.ndarray]:
+        """Its intercept and its objective. The hinge is least with the larger class on its margin."""
+        constant = self.constant
+        if self.loss.classifies and self.loss.has_kinks and self.fit_intercept:
+            return np.sign(constant.mean), self.total_cost * (1 - abs(constant.mean))
+        return constant.intercept, self.cost * constant.loss
+
+    def of_outputs(self, outputs: list[int]) -> "Problem":
+        if len(outputs) == self.data.n_outputs:
+            return self
+        own = self.constant
+        constant = Baseline(own.weight, own.mean[outputs], own.intercept[outputs], own.loss[outputs])
+        data = self.data.derive(Partition.of_outputs, outputs)
+        return replace(self, data=data, constant=constant, floor=self.floor[outputs], work=Work())
+
+    def widened(self) -> "Problem":
+        """The same problem, with X read in float64."""
+        return replace(self, data=self.data.derive(widened), shared={}, work=Work())
+
+    def on_rows(self, data: Dataset, floor: np.ndarray) -> "Problem":
+        """The same objective over other rows, which stand in for these."""
+        constant = baseline(data, self.loss, self.fit_intercept)
+        return replace(self, data=data, constant=constant, floor=floor, shared={}, work=Work())
 
 
-def choose(data: Dataset, where: np.ndarray, first: Model, second: Model) -> Model:
-    """The outputs of `first` at the true entries of `where`, and of `second` elsewhere."""
-    if where.all() or not where.any():
-        return first if where[0] else second
-    xp, mask = data.backend.xp, data.backend.asarray(where)
-    return Model(xp.where(mask[:, None], first.w, second.w), xp.where(mask, first.b, second.b))
-
-
-def loss_sums(partition: Partition, loss: Loss, scores: Array, rows: slice = slice(None)) -> Array:
-    """`Σ sᵢ L` over some rows, for each output."""
-    values = loss.value(partition.backend, scores, partition.targets(rows))
-    return partition.backend.xp.sum(partition.weighted(values, rows), axis=1)
-
-
-def score_rows(partition: Partition, loss: Loss, model: Model) -> tuple[Array, Array]:
-    def score(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        scores = model.scores(X)
-        return scores, loss_sums(partition, loss, scores, rows)
-
-    return row_pass(partition, score)
-
-
-def gram_product(partition: Partition, weights: Array, direction: Model) -> tuple[Array, Array]:
-    """`Xᵀu` and `Σu`, where u is the scores of `direction` times `weights` (K, n)."""
-
-    def product(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        values = weights[:, rows] * direction.scores(X)
-        return X.combine(values), partition.backend.xp.sum(values, axis=1)
-
-    return summed(partition.source.over_chunks(product))
+def pose(
+    data: Dataset,
+    loss: Loss,
+    penalty: Penalty,
+    *,
+    cost: float | None,
+    fit_intercept: bool,
+    is_single: bool,
+    row_length: float,
+    seed: int,
+) -> Problem:
+    """A `cost` of None takes the mean loss. `is_single` is the precision that X came in."""
+    constant = baseline(data, loss, fit_intercept)
+    cost = 1 / constant.weight if cost is None else cost
+    return Problem(
+        data=data,
+        loss=loss,
+        penalty=penalty,
+        cost=cost,
+        fit_intercept=fit_intercept,
+        constant=constant,
+        floor=FLOOR[is_single] * cost * constant.loss + TINY,
+        row_length=row_length,
+        seed=seed,
+    )
 
 
 def _target_sums(partition: Partition) -> tuple[float, Array]:
-    xp, weight = partition.backend.xp, total_weight(partition)
-    pieces = [
-        xp.sum(partition.weighted(partition.targets(rows), rows), axis=1) for rows in partition.stretches()
-    ]
-    return weight, summed(pieces)
+    sums = summed([partition.row_sums(partition.targets(rows), rows) for rows in partition.stretches()])
+    return total_weight(partition), sums
 
 
 def _constant_loss(partition: Partition, loss: Loss, intercept: Array) -> Array:
-    return summed([loss_sums(partition, loss, intercept[:, None], rows) for rows in partition.stretches()])
+    def sums(rows: slice) -> Array:
+        values = loss.value(partition.backend, intercept[:, None], partition.targets(rows))
+        return partition.row_sums(values, rows)
+
+    return summed([sums(rows) for rows in partition.stretches()])

@@ -1,70 +1,78 @@
-"""Two small iterations that several solvers share. Both run one problem for each leading index."""
+"""Two small iterations of a Newton step. Both run one problem for each output."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from seraplot.backend.base import Array, Backend
+import numpy as np
 
-TINY = 1e-300
+from seraplot.backend.base import TINY, Array, Backend
+
+_LINE_TRIALS = 40
+# A line search ends where the slope is this share of what it was.
+_FLAT_ENOUGH = 0.1
 
 
 def line_search(
-    backend: Backend,
-    derivatives: Callable[[Array], tuple[Array, Array]],
-    first_slope: Array,
-    trials: int,
-    is_done: Callable[[Any], bool],
-) -> Array:
-    """A step near the minimum of a convex function of one variable, whose slope at 0 is `first_slope`.
+    derivatives: Callable[[np.ndarray], np.ndarray], first_slope: np.ndarray, longest: float
+) -> np.ndarray:
+    """Steps near the minima of convex functions of one variable, whose slopes at 0 are `first_slope`.
 
-    `derivatives(step)` gives the slope and the curvature. This is Newton's method on the slope,
-    from a step of 1, kept inside a bracket.
+    `derivatives(steps)` gives the slopes and the curvatures, (2, K).
     """
-    xp = backend.xp
-    enough = 0.1 * xp.abs(first_slope)
-    low = 0.0 * enough
-    step, high, low_slope, high_slope = low + 1.0, low + float("inf"), first_slope, enough
-    for trial in range(trials):
-        slope, curvature = derivatives(step)
-        found = (xp.abs(slope) <= enough) | (first_slope >= 0.0)
-        if is_done(found):
-            return step
-        short = slope < 0.0
-        low, low_slope = xp.where(short, step, low), xp.where(short, slope, low_slope)
-        high, high_slope = xp.where(short, high, step), xp.where(short, high_slope, slope)
-        newton = step - slope / (curvature + TINY)
-        # Where Newton's method leaves the bracket: a secant, or powers of ten while the scale is unknown.
-        share = backend.clip(low_slope / (low_slope - high_slope - TINY), 0.1, 0.5)
-        reach = xp.minimum(high, 8.0 * step)
-        fallback = low + (share if trial < 3 else 0.5) * (reach - low)
-        if trial >= 3:
-            fallback = xp.where(reach > 4.0 * low, xp.sqrt(reach * xp.maximum(low, 1e-6 * reach)), fallback)
-        inside = (newton > low + 1e-3 * (step - low)) & (newton < reach) & (trial % 4 != 3)
-        step = xp.where(found, step, xp.where(inside, newton, fallback))
-    return xp.where(found, step, low)
+    brackets = [_Bracket(slope, longest) for slope in first_slope.tolist()]
+    for _ in range(_LINE_TRIALS):
+        if all(bracket.is_done for bracket in brackets):
+            break
+        found = derivatives(np.array([bracket.step for bracket in brackets])).T.tolist()
+        for bracket, (slope, curvature) in zip(brackets, found, strict=True):
+            if not bracket.is_done:
+                bracket.narrow(slope, curvature)
+    return np.array([bracket.step if bracket.is_done else bracket.low for bracket in brackets])
+
+
+class _Bracket:
+    """Newton's method on the slope, from a step of 1, kept between a step too short and one too long."""
+
+    def __init__(self, first_slope: float, longest: float) -> None:
+        self.is_done = not first_slope < 0
+        self.step, self.low, self.high = float(not self.is_done), 0.0, math.inf
+        self.enough, self.longest, self.trials = -_FLAT_ENOUGH * first_slope, longest, 0
+
+    def narrow(self, slope: float, curvature: float) -> None:
+        step, self.trials = self.step, self.trials + 1
+        if abs(slope) <= self.enough or (slope < 0 and step >= self.longest):
+            self.is_done = True
+            return
+        low, high = self.low, self.high = (step, self.high) if slope < 0 else (self.low, step)
+        far, newton = min(high, 8 * step), step - slope / (curvature + TINY)
+        # So that the bracket shrinks, every fourth trial bisects: the logarithm, while the scale is unknown.
+        if low + 1e-3 * (step - low) < newton < far and self.trials % 4:
+            self.step = newton
+        else:
+            self.step = (
+                math.sqrt(far * max(low, far * 0.25**self.trials)) if far > 4 * low else (low + far) / 2
+            )
+
+
+@dataclass(frozen=True)
+class Solution:
+    x: Array
+    residual: Array
+    reduction: Array  # (K,): of the squared residual in the preconditioner's norm
 
 
 def conjugate_gradients(
-    backend: Backend,
-    product: Callable[[Array], Array],
-    precondition: Callable[[Array], Array],
-    right: Array,
-    reduction: float,
-    limit: int,
-    is_done: Callable[[Any], bool],
-) -> Array:
-    """Solve `product(x) = right` until the preconditioned squared residual has fallen by `reduction`."""
-    residual, direction = right, precondition(right)
-    size = backend.dots(residual, direction)
-    solution, goal = 0.0 * right, reduction * size
-    for _ in range(limit):
+    backend: Backend, product: Callable[[Array], Array], precondition: Callable[[Array], Array], right: Array
+) -> Iterator[Solution]:
+    """Better and better solutions of `product(x) = right`, each at the cost of one product."""
+    x, residual, direction = 0.0 * right, right, precondition(right)
+    first = size = backend.dots(residual, direction)
+    while True:
         image = product(direction)
-        step = (size / (backend.xp.abs(backend.dots(direction, image)) + TINY))[..., None]
-        solution += step * direction
-        residual = residual - step * image
+        step = (size / (backend.xp.abs(backend.dots(direction, image)) + TINY))[:, None]
+        x, residual = x + step * direction, residual - step * image
         steered = precondition(residual)
         size, previous = backend.dots(residual, steered), size
-        if is_done(size <= goal):
-            break
-        direction = steered + (size / (previous + TINY))[..., None] * direction
-    return solution
+        yield Solution(x, residual, size / (first + TINY))
+        direction = steered + (size / (previous + TINY))[:, None] * direction

@@ -5,65 +5,70 @@ import copy
 import numpy as np
 import pytest
 import scipy.sparse
-from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, SVMS, assert_same_objective, problem
+from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, SVMS, assert_same_objective, fit_by, problem
 
 import seraplot as sp
 from benchmarks.counting import TALLY, CountingBackend, counting
 from seraplot.backend.base import Backend
-from seraplot.solvers.sgd import minibatch as sgd
-from seraplot.solvers.svm import updates
+from seraplot.solvers.method import Method
+from seraplot.solvers.methods.interior import Interior
+from seraplot.solvers.methods.minibatch import Minibatch
+from seraplot.solvers.methods.newton import Newton
+from seraplot.solvers.methods.steps import Options
+from seraplot.solvers.methods.sweeps import Sweeps
 
 
-def cost_of(work):
-    before = copy.copy(TALLY)
-    result = work()
-    return result, TALLY.calls - before.calls, TALLY.reads - before.reads
+class Metered(Method):
+    """Records the calls, the host reads and the passes of each step of another method."""
+
+    name = "metered"
+
+    def __init__(self, method):
+        self.method, self.prepare, self.costs = method, method.prepare, []
+
+    def step(self, problem, start, goal):
+        self.method.step(problem, start, goal)  # the first pass of a fit also cuts the batches
+        before, problem.work.passes = copy.copy(TALLY), 0
+        step = self.method.step(problem, start, goal)
+        self.costs.append((TALLY.calls - before.calls, TALLY.reads - before.reads, problem.work.passes))
+        return step
 
 
 @pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES)
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
-def test_no_host_read_inside_an_sgd_epoch(kind, loss, form, penalty, monkeypatch):
+def test_no_host_read_inside_an_sgd_epoch(kind, loss, form, penalty):
     X, y = problem(kind, n=30_000, p=10, classes=3, density=0.5)
-    sweep_rows, costs = sgd.sweep_rows, []
 
-    def twice(*args):
-        sweep_rows(*args)  # the first pass of a fit also cuts the batches
-        result, *cost = cost_of(lambda: sweep_rows(*args))
-        costs.append(cost)
-        return result
-
-    monkeypatch.setattr(sgd, "sweep_rows", twice)
-    monkeypatch.setattr("seraplot.solvers.sgd.steps.sweep_rows", twice)
-    with counting():
-        kind(loss=loss, penalty=penalty, device="cuda", max_iter=2, tol=None).fit(
-            form(X[np.argsort(y)]), np.sort(y)
+    def costs(batches):
+        options = Options(
+            eta0=1.0, batch_size=len(y) // batches, seed=0, shuffle=True, precondition=True, average=True
         )
-    assert costs and all(calls <= 700 and reads == 0 for calls, reads in costs)
+        model, method = (
+            kind(loss=loss, penalty=penalty, device="cuda", max_iter=2, tol=None),
+            Metered(Minibatch(options, epochs=2)),
+        )
+        with counting():
+            fit_by([method], model, form(X[np.argsort(y)]), np.sort(y))
+        return np.array(method.costs)
+
+    calls, reads, _ = (costs(10) - costs(5)).T
+    assert (calls <= 5 * 140).all() and not reads.any()
 
 
 @pytest.mark.parametrize(
-    ("method", "budget"), [("interior", 85), ("careful", 135), ("newton", 1600), ("sweeps", 1800)]
+    ("method", "calls", "reads"),
+    [(Interior(), 40, 0.5), (Interior(is_refined=True), 30, 0.25), (Newton(), 80, 4), (Sweeps(), 350, 0.5)],
+    ids=["interior", "refined", "newton", "sweeps"],
 )
 @pytest.mark.parametrize("kind", SVMS)
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
-def test_one_host_read_for_each_svm_step(kind, method, budget, form, monkeypatch):
+def test_calls_and_reads_for_each_pass(kind, method, calls, reads, form):
     X, y = problem(kind, n=500, p=10, density=0.5)
-    run, costs = updates.BlockSolver._run, []
-
-    def counted(*args, **kwargs):
-        steps = run(*args, **kwargs)
-        yield next(steps)  # which also sets the method up
-        while True:
-            points, *cost = cost_of(lambda: next(steps))
-            costs.append(cost)
-            yield points
-
-    monkeypatch.setattr(updates, "methods_for", lambda *_: [method])
-    monkeypatch.setattr(updates.BlockSolver, "_run", counted)
     with counting():
-        kind(device="cuda").fit(form(X), y)
-    assert costs and all(calls <= budget and reads == 1 for calls, reads in costs), max(costs)
+        fit_by([metered := Metered(method)], kind(device="cuda"), form(X), y)
+    found = np.sum(metered.costs, axis=0)
+    assert found[0] <= calls * found[2] and found[1] <= reads * found[2]
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)

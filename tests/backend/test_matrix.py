@@ -26,15 +26,15 @@ def check_operations(X, placed):
         pairs = [
             (matrix.scores(put(W)), W @ X.T),
             (matrix.scores(put(W[0])), X @ W[0]),
-            (matrix.combine(put(R)), R @ X),
-            (matrix.combine_squares(put(R)), R @ X**2),
+            (matrix.rmatvec(put(R)), R @ X),
+            (matrix.square_rmatvec(put(R)), R @ X**2),
             (matrix.square_scores(put(W[0])), X**2 @ W[0]),
             (matrix.scatter(put(weights), put(centre)), centred.T @ (weights[:, None] * centred)),
             (matrix.rows(3, 9).dense(), X[3:9]),
             (matrix.take(put([8, 2, 5])).dense(), X[[8, 2, 5]]),
             (matrix.columns(put([1, 4])).dense(), X[:, [1, 4]]),
             (matrix.take_runs(put([1, 4]), 3).dense(), X[[3, 4, 5, 12, 13, 14]]),
-            (matrix.rows(0, 9).astype(backend.xp.float64).row_gram(put(centre)), centred[:9] @ centred[:9].T),
+            (matrix.take(put([8, 2, 5])).ending_in(put(X[:2].astype(float))).dense(), X[[8, 0, 1]]),
         ]
     for result, expected in pairs:
         assert host(result).dtype == np.float64

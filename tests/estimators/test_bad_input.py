@@ -101,7 +101,7 @@ def test_every_parameter_is_checked_by_name(kind):
     [
         (sp.SGDClassifier(loss="log"), "'hinge', 'squared_hinge', 'log_loss', 'modified_huber'"),
         (sp.LinearSVC(c=0), "positive"),
-        (sp.LinearSVC(tol=None), "positive"),
+        (sp.LinearSVC(tol=None), "a number from 0"),
         (sp.SGDRegressor(loss="huber", epsilon=0), "epsilon"),
         (sp.SGDRegressor(early_stopping=True, validation_fraction=1e-9), "validation_fraction"),
         (sp.LinearSVC(class_weight={5: 2.0}), r"class_weight names \[5\]"),

@@ -71,9 +71,8 @@ def test_warm_start_on_other_data(kind):
 @pytest.mark.parametrize("patience", [2, 4])
 def test_early_stopping(kind, patience, place):
     X, y = problem(kind, n=2000, classes=3)
-    model = kind(early_stopping=True, n_iter_no_change=patience, tol=None, validation_fraction=0.3).fit(
-        place(X), y
-    )
+    settings = {"n_iter_no_change": patience, "validation_fraction": 0.3, "precondition": False, "tol": 1e-9}
+    model = kind(early_stopping=True, **settings).fit(place(X), y)
     scores = [entry["validation_score"] for entry in model.history_]
     assert patience < model.n_iter_ < 100
     assert max(scores[-patience:]) <= max(scores[:-patience]) == scores[-patience - 1]
@@ -99,7 +98,7 @@ def test_progress_bar_and_silence(kind, capsys):
     assert capsys.readouterr() == ("", "")
     kind(verbose=True).fit(*problem(kind))
     shown = capsys.readouterr().err
-    assert "objective=" in shown and ("gap=" in shown) == hasattr(model, "c")
+    assert "objective=" in shown and "gap=" in shown and "100%" in shown
     times = [entry["time"] for entry in model.history_]
     assert times == sorted(times) and times[0] > 0
 
@@ -113,6 +112,8 @@ def test_plot():
     assert ax.lines[0].get_ydata().tolist() == [entry["gap"] for entry in svm.history_]
     assert ax.get_legend().get_texts()[0].get_text() == r"_$\bad{$"
     ax.figure.draw_without_rendering()
+    assert sp.plot_convergence(svm, sgd, ax=Figure().subplots()).get_ylabel() == "relative duality gap"
+    sgd.partial_fit(*data)
     assert sp.plot_convergence(svm, sgd, ax=Figure().subplots()).get_ylabel() == "objective"
     with pytest.raises(ValueError, match="metric='gap'"):
         sp.plot_convergence(sgd, metric="gap")

@@ -3,15 +3,17 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
-from support import SGD_LOSSES, SGDS, assert_same_objective, problem
+from sklearn.exceptions import ConvergenceWarning
+from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, assert_same_objective, problem
 
 import seraplot as sp
-from seraplot.solvers.sgd import solver
+from seraplot.solvers import driver
 
 X, Y = problem(sp.SGDClassifier, n=2000, classes=3)
 EPOCHS = 40
@@ -19,18 +21,19 @@ EPOCHS = 40
 CHILD = f"""
 import os, sys, numpy, seraplot as sp
 from seraplot.persistence import checkpoints
-from seraplot.solvers.sgd import solver
+from seraplot.solvers import driver
 from support import problem
 checkpoints._SAVE_INTERVAL = 0
 name, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-owner = dict(evaluate=solver, write_array=numpy.lib.format, replace=os)[name]
+owner = dict(certify=driver, write_array=numpy.lib.format, replace=os)[name]
 original, calls = getattr(owner, name), iter(range(1, 10**9))
 def interrupted(*args, **kwargs):
     if next(calls) == count:
         os.kill(os.getpid(), number)
     return original(*args, **kwargs)
 setattr(owner, name, interrupted)
-sp.SGDClassifier(max_iter={EPOCHS}, tol=None).fit(*problem(sp.SGDClassifier, n=2000, classes=3), "run")
+model = sp.SGDClassifier(max_iter={EPOCHS}, tol=None, precondition=False)
+model.fit(*problem(sp.SGDClassifier, n=2000, classes=3), "run")
 """
 
 
@@ -45,9 +48,10 @@ def assert_identical(model, other):
     assert model.n_iter_ == other.n_iter_
     np.testing.assert_array_equal(model.coef_, other.coef_, strict=True)
     np.testing.assert_array_equal(model.intercept_, other.intercept_)
-    assert [entry["objective"] for entry in model.history_] == [
-        entry["objective"] for entry in other.history_
+    assert [entry | {"time": 0} for entry in model.history_] == [
+        entry | {"time": 0} for entry in other.history_
     ]
+    assert model.dual_gap_ == other.dual_gap_
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")  # the short fits stop early
@@ -75,10 +79,40 @@ def test_resuming_after_every_epoch_gives_the_same_bits(kind, loss, form, settin
     assert_identical(resumed, kind(loss=loss, max_iter=12, **settings).fit(X, y))
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("kind", "loss"), SVM_LOSSES)
+@pytest.mark.parametrize(
+    ("n", "p", "density", "dtype"),
+    [
+        (300, 6, 1, float),
+        (20_000, 8, 1, np.float32),
+        (1500, 40, 1, float),
+        (3000, 1000, 0.1, float),
+        (60, 400, 1, float),
+    ],
+)
+def test_svm_resumed_after_every_iteration_gives_the_same_bits(kind, loss, n, p, density, dtype):
+    X, y = problem(kind, n, p, classes=3, density=density)
+    X = X.astype(dtype) if density == 1 else scipy.sparse.csr_array(X)
+    settings = {"loss": loss, "c": 0.1, "tol": 1e-11}
+    for iterations in range(1, 7):
+        resumed = kind(max_iter=iterations, **settings).fit(X, y, checkpoint_id="run")
+    assert resumed.n_iter_ > 1 or "squared" in loss  # where one iteration can end on the optimum
+    assert_identical(resumed, kind(max_iter=6, **settings).fit(X, y))
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_finished_run_goes_on_to_a_tighter_tol(kind):
+    X, y = problem(kind, n=5000, classes=3)
+    loose = kind(tol=1e-2).fit(X, y, checkpoint_id="run")
+    tight = kind(tol=1e-9).fit(X, y, checkpoint_id="run")
+    assert tight.history_[: loose.n_iter_] == loose.history_ and tight.dual_gap_ <= 1e-9
+
+
 @pytest.mark.parametrize(
     ("function", "call", "number"),
-    [("evaluate", 6, signal.SIGINT), ("write_array", 40, signal.SIGINT)]
-    + [("evaluate", 12, signal.SIGKILL), ("write_array", 40, signal.SIGKILL), ("replace", 3, signal.SIGKILL)],
+    [("certify", 6, signal.SIGINT), ("write_array", 40, signal.SIGINT)]
+    + [("certify", 12, signal.SIGKILL), ("write_array", 40, signal.SIGKILL), ("replace", 3, signal.SIGKILL)],
 )
 def test_resumes_after_a_signal(function, call, number):
     with child(function, call, int(number)) as process:
@@ -86,8 +120,10 @@ def test_resumes_after_a_signal(function, call, number):
     assert process.returncode == -number, errors
     assert 0 < sp.load(sp.checkpoint_path("run")).n_iter_ < EPOCHS
     assert sp.list_checkpoints() == ["run"]
-    model = sp.SGDClassifier(max_iter=EPOCHS, tol=None)
-    assert_identical(model.fit(X, Y, "run"), sp.SGDClassifier(max_iter=EPOCHS, tol=None).fit(X, Y))
+    model = sp.SGDClassifier(max_iter=EPOCHS, tol=None, precondition=False)
+    assert_identical(
+        model.fit(X, Y, "run"), sp.SGDClassifier(max_iter=EPOCHS, tol=None, precondition=False).fit(X, Y)
+    )
 
 
 def test_two_processes_on_one_id():
@@ -98,25 +134,28 @@ def test_two_processes_on_one_id():
             time.sleep(0.002)
     assert (first.returncode, second.returncode) == (0, 0) and epochs == sorted(epochs)
     assert_identical(
-        sp.load(sp.checkpoint_path("run")), sp.SGDClassifier(max_iter=EPOCHS, tol=None).fit(X, Y)
+        sp.load(sp.checkpoint_path("run")),
+        sp.SGDClassifier(max_iter=EPOCHS, tol=None, precondition=False).fit(X, Y),
     )
 
 
 @pytest.mark.parametrize("random_state", [None, np.random.RandomState(0)])
 def test_finished_run_takes_no_step(random_state, monkeypatch):
     first = sp.SGDClassifier(random_state=random_state).fit(X, Y, "run")
-    monkeypatch.setattr(solver, "evaluate", None)
+    monkeypatch.setattr(driver, "certify", None)
     assert_identical(sp.SGDClassifier(random_state=random_state, output_type="list").fit(X, Y, "run"), first)
 
 
-@pytest.mark.parametrize("kind", SGDS)
-def test_resumes_on_another_device(kind, place):
+@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize("iterations", [1, 2])
+def test_resumes_on_another_device(kind, iterations, place):
     X, y = problem(kind, n=2000)
-    start = kind(max_iter=1, tol=None).fit(place(X + 1e6), place(y), "run")
-    model = kind(device="cpu").fit(X + 1e6, y, "run")
-    assert model.history_[0] == start.history_[0]
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        start = kind(max_iter=iterations, tol=0).fit(place(X + 1e6), place(y), checkpoint_id="run")
+    model = kind(device="cpu", tol=1e-6).fit(X + 1e6, y, checkpoint_id="run")
+    assert model.history_[:iterations] == start.history_
     assert_same_objective(model, kind().fit(X + 1e6, y), X + 1e6, y)
-    assert kind(tol=None, max_iter=20).fit(place(X + 1e6), y, "run").history_[0] == start.history_[0]
+    assert kind(tol=1e-9).fit(place(X + 1e6), y, checkpoint_id="run").history_[0] == start.history_[0]
 
 
 def nudged(array):
@@ -185,7 +224,7 @@ def test_full_disk_keeps_the_last_checkpoint(monkeypatch):
 def test_unwritable_folder_fails_before_training(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("SERAPLOT_CHECKPOINT_DIR", str(tmp_path / "file" / "below"))
-    monkeypatch.setattr(solver, "epochs", None)
+    monkeypatch.setattr(driver.Driver, "iterations", None)
     with pytest.raises(OSError, match="set SERAPLOT_CHECKPOINT_DIR"):
         sp.SGDClassifier().fit(X, Y, "run")
 

@@ -11,11 +11,10 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from conic import distances
 from support import ESTIMATORS, problem
 
 import seraplot as sp
-
-FROZEN = Path(__file__).with_name("version_1")
 
 
 @pytest.fixture
@@ -78,22 +77,75 @@ def test_random_state_object_is_kept(tmp_path):
     assert sp.load(tmp_path / "model").random_state.rand() == model.random_state.rand()
 
 
-def test_version_1_model_opens():
-    model = sp.load(FROZEN / "model.seraplot")
+@pytest.fixture(params=["version_1", "version_2"])
+def frozen(request):
+    """Files that the first release of each format wrote."""
+    return Path(__file__).with_name(request.param)
+
+
+def resumed(frozen, name, model, X, y):
+    sp.checkpoint_dir().mkdir()
+    sp.checkpoint_path("old").write_bytes((frozen / f"{name}.seraplot").read_bytes())
+    return model.fit(X, y, checkpoint_id="old")
+
+
+def test_frozen_model_opens(frozen):
+    model = sp.load(frozen / "model.seraplot")
     assert (type(model), model.c, model.class_weight) == (sp.LinearSVC, 2.0, {"high": 3.0})
     assert (model.coef_[0], model.intercept_) == pytest.approx((-1, 100), rel=1e-3)
     assert model.predict(pd.DataFrame({"x": [98, 102]})).tolist() == ["low", "high"]
+    assert len(model.history_) == model.n_iter_ and model.dual_gap_ <= 1e-4
 
 
-def test_version_1_checkpoint_resumes_and_stream_goes_on():
+def test_frozen_checkpoint_resumes_to_a_proof(frozen):
     X = np.arange(40.0).reshape(20, 2) % 7
     y = X @ [2, -1] + np.arange(20) % 2
-    sp.checkpoint_dir().mkdir()
-    sp.checkpoint_path("old").write_bytes((FROZEN / "checkpoint.seraplot").read_bytes())
-    model = sp.SGDRegressor().fit(X, y, "old")
-    assert model.history_[0] == sp.load(FROZEN / "checkpoint.seraplot").history_[0]
-    assert model.score(X, y) > 0.98
-    assert sp.load(FROZEN / "stream.seraplot").partial_fit(X, y).t_ == 40
+    before = sp.load(frozen / "checkpoint.seraplot")
+    model = resumed(frozen, "checkpoint", sp.SGDRegressor(), X, y)
+    assert model.history_[: before.n_iter_] == before.history_ and model.n_iter_ > before.n_iter_
+    assert distances(model, X, y).max() <= model.dual_gap_ <= 1e-3
+    assert sp.load(sp.checkpoint_path("old")).history_ == model.history_
+
+
+def waves(n=60, p=3):
+    """The rows of the frozen files, which need no generator. The first two columns are heavy."""
+    X = np.round(np.sin(np.arange(1.0, n + 1)[:, None] * np.arange(2.0, p + 2)), 3)
+    y = np.digitize(X[:, 0] + X[:, 2], [-0.5, 0.5])
+    return X * np.r_[100.0, 100.0, np.ones(p - 2)], y
+
+
+def test_frozen_checkpoint_of_shifted_classes_keeps_its_model(frozen):
+    X, y = waves()
+    before = sp.load(frozen / "shifted.seraplot")
+    model = resumed(frozen, "shifted", sp.SGDClassifier(max_iter=1, tol=None), X + 1e7, y)
+    np.testing.assert_allclose(model.decision_function(X + 1e7), before.decision_function(X + 1e7), atol=1e-6)
+    model.set_params(max_iter=1000, tol=1e-3).fit(X + 1e7, y, "old")
+    assert distances(model, X + 1e7, y).max() <= model.dual_gap_ <= 1e-3
+
+
+def test_frozen_textbook_run_goes_on_with_its_schedule(frozen):
+    X, y = waves()
+    settings = {
+        "eta0": 1e-5,
+        "alpha": 0.1,
+        "batch_size": 1,
+        "precondition": False,
+        "average": False,
+        "tol": None,
+    }
+    model = resumed(frozen, "textbook", sp.SGDRegressor(max_iter=5, **settings), X, y)
+    np.testing.assert_allclose(
+        model.coef_, sp.SGDRegressor(max_iter=5, **settings).fit(X, y).coef_, rtol=1e-9
+    )
+
+
+def test_frozen_streams_go_on(frozen):
+    X = np.arange(40.0).reshape(20, 2) % 7
+    assert sp.load(frozen / "stream.seraplot").partial_fit(X, X @ [2, -1] + np.arange(20) % 2).t_ == 40
+    X, y = waves(120, 600)
+    model, fresh = sp.load(frozen / "wide_stream.seraplot"), sp.SGDRegressor().partial_fit(X, y)
+    np.testing.assert_allclose(model._stream.hessian.block, fresh._stream.hessian.block)
+    np.testing.assert_allclose(model.partial_fit(X, y).coef_, fresh.partial_fit(X, y).coef_, atol=1e-9)
 
 
 def test_every_truncation_and_flipped_bit_is_refused_or_harmless(saved):
@@ -120,7 +172,7 @@ def test_foreign_file(write, tmp_path):
 
 
 def test_newer_file(saved):
-    rewrite(saved, "seraplot.json", lambda text: json.dumps(json.loads(text) | {"version": 2}))
+    rewrite(saved, "seraplot.json", lambda text: json.dumps(json.loads(text) | {"version": 3}))
     with pytest.raises(ValueError, match="newer seraplot"):
         sp.load(saved)
 

@@ -11,12 +11,12 @@ import pytest
 import scipy.sparse
 from sklearn.base import clone, is_classifier
 from sklearn.preprocessing import OneHotEncoder
-from support import ESTIMATORS, SGD_LOSSES, SGDS, SVM_LOSSES, objective, promise
+from support import SGD_LOSSES, SGDS, SVM_LOSSES, methods_of, objective, promise
 
 import seraplot as sp
 from benchmarks.counting import counting
 from seraplot.backend.cpu import CPU
-from seraplot.solvers.heavy import heavy_columns
+from seraplot.solvers.moments import heavy_columns
 
 
 def trips(model, n=4000, categories=0, span=1e5, offset=0.0, dtype=float):
@@ -60,25 +60,33 @@ def test_svm_beside_many_categories(kind, loss, place_sparse):
     assert excess(model.fit(place_sparse(X), y), X, y, easy) <= promise(model)
 
 
-@pytest.mark.parametrize("kind", ESTIMATORS)
-def test_corner_on_every_backend(kind, place, monkeypatch):
-    monkeypatch.setattr("seraplot.solvers.primal.curvature.fits_full", lambda *_: False)
-    monkeypatch.setattr("seraplot.solvers.svm.updates.methods_for", lambda *_: ["newton"])
-    model = kind()
-    X, y, easy = trips(model, n=600, categories=80)
+@pytest.mark.parametrize("kind", SGDS)
+@pytest.mark.parametrize("penalty", ["l1", "elasticnet"])
+def test_heavy_block_on_every_backend(kind, penalty, place):
+    model = kind(penalty=penalty, alpha=1e-2)  # under L1, so few rows get no full Hessian
+    X, y, easy = trips(model, n=400, categories=1000)
+    assert X.shape[1] > 200
     assert excess(model.fit(place(X.toarray()), y), X, y, easy) <= promise(model)
 
 
 @pytest.mark.parametrize(
     ("kind", "loss"), [(sp.SGDClassifier, "log_loss"), (sp.SGDRegressor, "squared_error")]
 )
-def test_sparse_corner_with_the_sizes_of_a_gpu(kind, loss, monkeypatch):
+def test_sparse_heavy_block_with_the_sizes_of_a_gpu(kind, loss):
     model = kind(loss=loss, device="cuda")
-    X, y, easy = trips(model, categories=1000)
-    monkeypatch.setattr("seraplot.solvers.primal.curvature.fits_full", lambda *_: False)
+    X, y, easy = trips(model, n=10_000, categories=50_000)
+    assert X.shape[1] > 4096
     with counting():
         model.fit(X, y)
     assert excess(model, X, y, easy) <= promise(model)
+
+
+@pytest.mark.parametrize(("kind", "loss"), [SGD_LOSSES[0], SGD_LOSSES[1], SGD_LOSSES[5]])
+def test_l1_beside_many_categories_is_proven_without_a_dense_solve(kind, loss):
+    model = kind(loss=loss, penalty="l1", alpha=1e-3)
+    X, y, easy = trips(model, categories=3000, offset=170)
+    assert excess(model.fit(X, y), X, y, easy) <= promise(model)
+    assert "interior" not in methods_of(model)
 
 
 @pytest.mark.parametrize("kind", SGDS)
@@ -91,7 +99,7 @@ def test_stream_through_a_file_and_a_pickle(kind, categories, tmp_path):
         if start == 2000:
             model.save(tmp_path / "model")
             model = pickle.loads(pickle.dumps(sp.load(tmp_path / "model")))
-            assert (model._stream.curvature.corner is not None) == bool(categories)
+            assert (model._stream.hessian.block is not None) == bool(categories)
         model.partial_fit(X[start : start + 1000], y[start : start + 1000], **classes)
     assert excess(model, X, y, easy) <= 0.05
 
@@ -126,20 +134,20 @@ def test_lasso_where_one_far_row_makes_all_columns_alike():
     X[0] *= 1e5
     model = sp.SGDRegressor(penalty="l1", alpha=1e-5, eta0=1e-5).fit(X, y)
     x = np.linalg.lstsq(np.column_stack([X, np.ones(len(X))]), y)[0]
-    assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(x[:-1], x[-1]))
+    assert objective(model, X, y) <= 1.001 * objective(model, X, y, at=(x[:-1], x[-1]))
 
 
 @pytest.mark.parametrize(
     ("large", "expected"),
     [
         ({}, None),
-        ({7: 1e9}, None),
+        ({7: 1e9}, [7]),
         ({7: 1e9, 3: 1e9, 90: 50}, [3, 7]),
         ({7: 1e20, 3: 300, 90: 300}, [3, 7, 90]),
     ],
 )
 def test_which_columns_are_heavy(large, expected):
-    spread = np.ones(200)
-    spread[list(large)] = list(large.values())
-    found = heavy_columns(CPU, spread)
+    scatter = np.ones(200)
+    scatter[list(large)] = list(large.values())
+    found = heavy_columns(CPU, scatter)
     assert (found if found is None else found.tolist()) == expected

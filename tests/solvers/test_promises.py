@@ -1,109 +1,71 @@
-"""The promises of a default fit, on drawn problems. `--hypothesis-profile=thorough` draws thousands.
-
-Any model bounds the optimum from above, so a fit is compared with the best rival that can be found:
-a much tighter fit of the same problem in other coordinates, or a local search from the fit itself.
-"""
-
-import warnings
-from dataclasses import dataclass
+"""The promise of a default fit, on drawn problems and on inputs that once broke it."""
 
 import numpy as np
-import scipy.optimize
-import scipy.sparse
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
+from conic import distances
+from drawn import draw
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
-from support import CLASSIFIERS, SGD_LOSSES, SVM_LOSSES, objective, targets
+from support import SGD_LOSSES, SVM_LOSSES, problem
 
-# docs/limits.md: the floors, keyed by itemsize, and the stiffness past which a warning is allowed.
-SVM_FLOOR, SGD_FLOOR = {4: 1e-3, 8: 1e-6}, {4: 1e-4, 8: 1e-6}
-STIFFEST = 1e16
+import seraplot as sp
 
 
-def decades(low, high):
-    return st.floats(low, high).map(lambda power: 10.0**power)
+@pytest.mark.parametrize(
+    ("seed", "most_rows"), [(seed, 3000 if seed % 5 else 100_000) for seed in range(150)]
+)
+def test_drawn_fit_is_within_its_gap(seed, most_rows):
+    drawn = draw(seed, most_rows)
+    assert not drawn.fit(), drawn
+    assert drawn.distance() <= drawn.model.dual_gap_ <= drawn.model.tol, drawn
+    passes = np.diff([0, *(entry["passes"] for entry in drawn.model.history_)])
+    assert passes.max() <= 130, drawn
 
 
-@dataclass
-class Drawn:
-    model: object
-    X: np.ndarray
-    y: np.ndarray
-    weights: np.ndarray
-    is_sparse: bool
+@pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES + SVM_LOSSES)
+def test_the_judge_sees_a_model_that_is_slightly_off(kind, loss):
+    X, y = problem(kind, n=3000)
+    model = kind(loss=loss, tol=1e-7).fit(X, y)
+    assert distances(model, X, y).max() < 1e-7
+    model.coef_ = model.coef_ * 1.1
+    assert distances(model, X, y).max() > 1e-3
 
 
-@st.composite
-def problems(draw, kinds, strength):
-    kind, loss = draw(st.sampled_from(kinds))
-    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    n, p = int(draw(decades(0.4, 3.6))), int(draw(decades(0, 1.8)))
-    X = draw(st.sampled_from([rng.standard_normal, lambda size: rng.standard_t(2, size), rng.random]))((n, p))
-    X += draw(st.sampled_from([0, 0, 3])) * X[:, :1]
-    X *= rng.random((n, p)) < draw(st.sampled_from([1, 1, 0.3, 0.03]))
-    signal = X @ rng.normal(size=p)
-    y = signal / (signal.std() or 1) + draw(st.sampled_from([0, 0.05, 0.5, 5])) * rng.normal(size=n)
-    X *= draw(
-        decades(-8, 8)
-        | st.just(1.0)
-        | st.just(10 ** rng.uniform(-8, 8, p))
-        | st.just(10 ** rng.uniform(-2, 3, p))
-    )
-    X += draw(st.sampled_from([0, 0, 10, 1e4])) * X.std(axis=0) * (rng.random(p) < 0.5)
-    model = kind(loss=loss, fit_intercept=draw(st.sampled_from([True, True, False])), **draw(strength))
-    if kind in CLASSIFIERS:
-        y = (y > np.quantile(y, draw(st.sampled_from([0.5, 0.9, 0.998])))).astype(int)
-        y[:2] = 0, 1
-    else:
-        y = (y + draw(st.sampled_from([0, 1e3]))) * draw(decades(-4, 6) | st.just(1.0))
-    weights = draw(st.sampled_from([np.ones(n), rng.integers(0, 4, n) * 1.0, 10 ** rng.uniform(-2, 2, n)]))
-    weights[:2] = 1
-    return Drawn(
-        model, X.astype(draw(st.sampled_from([np.float64, np.float32]))), y, weights, draw(st.booleans())
-    )
+def missing_value_code(rng, X):
+    X[123, 0] = 999_999
+    return X
 
 
-def excess(drawn, floors, strength):
-    """The fitted model and its distance from the best rival, or None where it was right to warn."""
-    model, X, y, weights = drawn.model, drawn.X.astype(float), drawn.y, drawn.weights
-    centre = X.mean(axis=0) * model.fit_intercept
-    stiffness = strength * ((X - centre * (not drawn.is_sparse)) ** 2).sum(axis=1).mean()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ConvergenceWarning)
-        model.fit(scipy.sparse.csr_array(drawn.X) if drawn.is_sparse else drawn.X, y, sample_weight=weights)
-        has_warned = bool(caught)
-        tight = (
-            clone(model)
-            .set_params(tol=1e-8, max_iter=200)
-            .fit((X - centre)[::-1], y[::-1], sample_weight=weights[::-1])
-        )
-    assert np.isfinite(model.coef_).all() and np.isfinite(model.intercept_)
-    if has_warned:
-        assert stiffness > STIFFEST
-        return None
-
-    def value(x):
-        return objective(model, X - centre, y, weights, at=(x[:-1], x[-1] * model.fit_intercept))
-
-    own = np.append(model.coef_, model.intercept_ + centre @ model.coef_)
-    scale = np.append(abs(own[:-1]) + 1 / (1 + X.std(axis=0)), y.std())
-    searched = scipy.optimize.minimize(
-        lambda step: value(own + scale * step), 0 * own, method="Powell", options={"maxfev": 300}
-    )
-    constant = value(np.append(0 * model.coef_, np.average(targets(model, y)[:, 0], weights=weights)))
-    best = min(value(np.append(tight.coef_, tight.intercept_)), searched.fun)
-    return (value(own) - best) / max(value(own), floors[drawn.X.itemsize] * constant, 1e-300)
+def rare_amounts(rng, X):
+    return np.column_stack([X, 1e4 * rng.lognormal(size=len(X)) * (rng.random(len(X)) < 1e-3)])
 
 
-@given(problems(SVM_LOSSES, st.fixed_dictionaries({"c": decades(-4, 4)})))
-def test_svm_is_within_its_gap(drawn):
-    distance = excess(drawn, SVM_FLOOR, drawn.model.c * drawn.weights.mean())
-    # The last term is round-off in this test's own sums, at the floor.
-    assert distance is None or distance <= drawn.model.dual_gap_ + 2e-6
+def heavy_tails(rng, X):
+    return np.exp(2.5 * X)
 
 
-@given(problems(SGD_LOSSES, st.fixed_dictionaries({"alpha": decades(-8, 1), "eta0": decades(-4, 4)})))
-def test_sgd_is_within_one_percent(drawn):
-    distance = excess(drawn, SGD_FLOOR, 1 / drawn.model.alpha)
-    assert distance is None or distance <= 0.01
+@pytest.mark.parametrize("spoil", [missing_value_code, rare_amounts, heavy_tails])
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_a_sample_misses(spoil, penalty, seed):
+    X, y = problem(sp.SGDRegressor, n=20_000, p=5, seed=seed)
+    X = spoil(np.random.default_rng(seed), X)
+    model = sp.SGDRegressor(penalty=penalty).fit(X, y)
+    assert distances(model, X, y).max() <= model.dual_gap_ <= 1e-3
+
+
+def test_rare_class_of_light_rows():
+    X, t = problem(sp.SGDRegressor, n=4000, p=3)
+    rng = np.random.default_rng(6)
+    X = np.column_stack([X, rng.lognormal(10, 1, len(X)), rng.integers(1990, 2025, len(X))])
+    y, weights = t > np.sort(t)[-5], 10 ** rng.uniform(-4, 4, len(X))
+    model = sp.SGDClassifier(loss="squared_hinge").fit(X, y, sample_weight=weights)
+    assert distances(model, X, y, weights).max() <= model.dual_gap_ <= 1e-3
+
+
+@pytest.mark.parametrize("seed", [0, 3, 29])
+def test_held_out_rows_are_not_the_hessian_sample(seed):
+    X, y = problem(sp.SGDRegressor, n=150_000, p=3, noise=0.1)
+    X = X * [1, 30, 1000] + [50, 1000, 20_000]
+    model = sp.SGDRegressor(early_stopping=True, random_state=seed)
+    assert model.fit(X, y).score(X, y) > 0.98
+    assert clone(model).set_params(tol=None, max_iter=1).fit(X, y).score(X, y) > 0.95

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer, load_digits
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ElasticNet
-from support import LOSSES, SGD_LOSSES, SGDS, lasso_optimum, objective, optimum, problem, targets
+from support import LOSSES, SGD_LOSSES, SGDS, lasso_optimum, methods_of, objective, optimum, problem, targets
 
 import seraplot as sp
 
@@ -11,19 +10,19 @@ TEXTBOOK = {"batch_size": 1, "precondition": False, "average": False, "shuffle":
 
 
 @pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES)
-def test_ends_within_one_percent(kind, loss, place):
+def test_ends_within_its_gap(kind, loss, place):
     X, y = problem(kind, n=600, classes=3)
     weights = np.random.default_rng(1).uniform(0.2, 3, len(y))
     model = kind(loss=loss, alpha=1e-3).fit(place(X), place(y), sample_weight=place(weights))
-    assert objective(model, X, y, weights) <= 1.01 * optimum(model, X, y, weights)
+    assert objective(model, X, y, weights) <= 1.001 * optimum(model, X, y, weights)
 
 
 @pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES)
 @pytest.mark.parametrize("shape", [(1500, 40), (300, 5000)])
-def test_sparse_ends_within_one_percent(kind, loss, shape, place_sparse):
+def test_sparse_ends_within_its_gap(kind, loss, shape, place_sparse):
     X, y = problem(kind, *shape, density=0.05)
     model = kind(loss=loss, alpha=1e-2).fit(place_sparse(X), y)
-    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+    assert objective(model, X, y) <= 1.001 * optimum(model, X, y)
 
 
 def plain_loop(model, X, y, epochs):
@@ -58,7 +57,7 @@ def test_one_row_case_is_the_textbook_rule(kind, loss, place):
 def test_plain_steps_converge_on_scaled_data(kind, loss):
     X, y = problem(kind, n=1000)
     model = kind(loss=loss, alpha=1e-3, precondition=False).fit(X, y)
-    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+    assert objective(model, X, y) <= 1.001 * optimum(model, X, y)
 
 
 @pytest.mark.parametrize(("eta0", "alpha"), [(1e3, 1e-4), (1e3, 1.0), (1e30, 1e-4), (1e-12, 1e-4)])
@@ -66,7 +65,7 @@ def test_no_step_size_diverges_or_stalls(eta0, alpha, place):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(20, 2)), rng.integers(0, 2, 20)
     model = sp.SGDClassifier(loss="squared_hinge", eta0=eta0, alpha=alpha).fit(place(X), y)
-    assert objective(model, X, y) <= 1.01 * optimum(model, X, y)
+    assert objective(model, X, y) <= 1.001 * optimum(model, X, y)
 
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "modified_huber"])
@@ -77,7 +76,7 @@ def test_raw_nearly_separable_tables(loss, load):
     proven = sp.LinearSVC(
         c=1 / (model.alpha * len(y)), loss="hinge" if loss == "hinge" else "squared_hinge"
     ).fit(X, y)
-    assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(proven.coef_, proven.intercept_))
+    assert objective(model, X, y) <= 1.001 * objective(model, X, y, at=(proven.coef_, proven.intercept_))
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "squared_hinge", "modified_huber"])
@@ -85,19 +84,35 @@ def test_one_far_row_on_the_right_side_does_not_pin_its_column(loss):
     X, y = problem(sp.SGDClassifier, n=800, p=3)
     clean = sp.SGDClassifier(loss=loss).fit(X, y)
     X[np.argmax(y), np.argmax(abs(clean.coef_))] = 1e7 * np.sign(clean.coef_[np.argmax(abs(clean.coef_))])
-    assert objective(sp.SGDClassifier(loss=loss).fit(X, y), X, y) <= 1.01 * objective(clean, X, y)
+    assert objective(sp.SGDClassifier(loss=loss).fit(X, y), X, y) <= 1.001 * objective(clean, X, y)
 
 
 @pytest.mark.parametrize("kind", SGDS)
-def test_epoch_count(kind):
+@pytest.mark.parametrize("settings", [{}, {"early_stopping": True}, {"precondition": False}], ids=str)
+def test_without_tol_every_iteration_is_counted(kind, settings):
+    model = kind(tol=None, max_iter=50, **settings).fit(*problem(kind))
+    assert [entry["iteration"] for entry in model.history_] == list(range(1, 51)) and model.n_iter_ == 50
+    if "precondition" in settings:
+        assert methods_of(model) == {"minibatch"}
+    else:  # the optimum is proven early on, and the rest cost nothing
+        assert model.dual_gap_ < 1e-12 and model.history_[10]["passes"] == model.history_[-1]["passes"]
+
+
+@pytest.mark.parametrize("kind", SGDS)
+@pytest.mark.parametrize("precondition", [True, False])
+def test_history_holds_the_objective_of_the_model_at_each_iteration(kind, precondition):
     X, y = problem(kind)
-    model = kind(tol=None, max_iter=25).fit(X, y)
-    values = [entry["objective"] for entry in model.history_]
-    assert model.n_iter_ == len(values) == 25
-    assert values == sorted(values, reverse=True)
-    assert values[-1] == pytest.approx(objective(model, X, y))
-    with pytest.warns(ConvergenceWarning, match="max_iter=1"):
-        assert kind(max_iter=1).fit(X, y).n_iter_ == 1
+    settings = {"tol": None, "precondition": precondition}
+    for entry in kind(max_iter=4, **settings).fit(X, y).history_:
+        shorter = kind(max_iter=entry["iteration"], **settings).fit(X, y)
+        assert entry["objective"] == pytest.approx(objective(shorter, X, y), rel=1e-12)
+
+
+def test_plain_epoch_that_ends_worse_is_undone():
+    X, y = problem(sp.SGDRegressor)
+    model = sp.SGDRegressor(eta0=100.0, tol=None, max_iter=1, **TEXTBOOK).fit(X, y)
+    assert not model.coef_.any() and model.intercept_ == 0
+    assert model.set_params(max_iter=8).fit(X, y).score(X, y) > 0.7
 
 
 def test_unit_of_y_does_not_matter():
@@ -129,7 +144,7 @@ def check_elastic_net(X, y, placed, penalty):
     peer = ElasticNet(alpha=0.02, l1_ratio=1.0 if penalty == "l1" else 0.6, tol=1e-10, max_iter=10**5).fit(
         X, y
     )
-    assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(peer.coef_, peer.intercept_))
+    assert objective(model, X, y) <= 1.001 * objective(model, X, y, at=(peer.coef_, peer.intercept_))
     assert (model.coef_ == 0).sum() >= 0.8 * (peer.coef_ == 0).sum() > 0
     model.set_params(tol=1e-9).fit(placed, y)
     np.testing.assert_allclose(model.coef_, peer.coef_, atol=2e-3)
@@ -179,7 +194,7 @@ def test_wide_correlated_lasso():
         sp.SGDRegressor(penalty="l1", alpha=2e-3).fit(X, y),
         ElasticNet(2e-3, l1_ratio=1, max_iter=10**6).fit(X, y),
     )
-    assert objective(model, X, y) <= 1.01 * objective(model, X, y, at=(peer.coef_, peer.intercept_))
+    assert objective(model, X, y) <= 1.001 * objective(model, X, y, at=(peer.coef_, peer.intercept_))
 
 
 @pytest.mark.parametrize("digit", [2, 7])
@@ -196,4 +211,4 @@ def test_l1_clears_rare_columns_that_a_sampled_hessian_misses(digit):
 def test_l1_hinge_on_nearly_separable_rows_matches_the_linear_programme():
     X, y = load_digits(return_X_y=True)
     model = sp.SGDClassifier(penalty="l1", max_iter=200).fit(X, y == 3)
-    assert objective(model, X, y == 3) <= 1.01 * lasso_optimum(model, X, y == 3)
+    assert objective(model, X, y == 3) <= 1.001 * lasso_optimum(model, X, y == 3)

@@ -1,0 +1,154 @@
+"""The objective to second order around one model."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from seraplot.backend.base import Array, Backend
+from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import RowState, row_pass, summed
+from seraplot.data.partition import Partition
+from seraplot.objectives.losses import Loss
+from seraplot.solvers import moments
+from seraplot.solvers.moments import Moments, Request
+from seraplot.solvers.preconditioner import Preconditioner, suits_full_hessian
+from seraplot.solvers.problem import Model, Problem
+
+# Curved rows are copied while they are under this share of all rows and, if dense, this many entries.
+_COPIED_SHARE, _COPIED_ENTRIES = 0.3, 2**22
+
+
+@dataclass(frozen=True)
+class RowTerms:
+    """Row state (K, n): the scores that the smooth loss is taken at, and its unweighted derivatives there."""
+
+    scores: Array
+    duals: Array
+    curvatures: Array
+    partition: Partition
+
+    @functools.cached_property
+    def curved(self) -> tuple[Partition, Array]:
+        """Rows that include all with curvature, often a small copy, and their weighted curvatures."""
+        partition, backend, X = self.partition, self.partition.backend, self.partition.source.matrix
+        rows = backend.where_true(backend.xp.any(self.curvatures > 0.0, axis=0))
+        if 0 < rows.shape[0] < _copied_share(backend, X.stored, X.is_sparse) * X.n_rows:
+            return partition.take(rows), partition.weighted(backend.select(self.curvatures, rows), rows)
+        return partition, partition.weighted(self.curvatures)
+
+
+class Expansion:
+    """The gradient and the Hessian of `problem` at `model`, with `smooth` in place of its loss.
+
+    That is taken at the scores less `shift` (K, 1) times the multipliers, where there are any.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        smooth: Loss,
+        model: Model,
+        scores: RowState,
+        multipliers: RowState | None = None,
+        shift: Array = None,
+    ) -> None:
+        backend = problem.backend
+        self.problem, self.smooth, self.model = problem, smooth, model
+        self.rows, (v, sums) = problem.data.update(
+            _differentiate, problem.loss, smooth, scores, multipliers, shift
+        )
+        problem.work.passes += 1
+        sums = problem.cost * sums
+        self.loss_gradient = Model(-problem.cost * v, -sums[0, :])
+        self.dual_squares = sums[1, :]
+        _, _, curved, losses, row_gaps, moves = backend.to_host(sums)
+        self.most_curved = round(curved.max() / problem.cost)  # rows of any one output
+        self.objective: np.ndarray = losses + backend.to_host(problem.penalty.value(backend, model.w))
+        # The duality gap that smoothing leaves even where the smooth gradient vanishes.
+        self.smoothing_gap: np.ndarray = row_gaps
+        # How far the duals are from the multipliers, as the proximal term measures it.
+        self.movement: np.ndarray = moves
+
+    def preconditioner(self, rows: float, has_exact_mean: bool = False) -> Preconditioner:
+        """From about `rows` of the curved rows."""
+        problem, data = self.problem, self.problem.data
+        request = Request(
+            cost=problem.cost,
+            is_centred=problem.fit_intercept,
+            is_full=suits_full_hessian(data, problem.penalty),
+            share=rows / data.n_rows if self.most_curved > rows else 1.0,
+            has_exact_mean=has_exact_mean,
+        )
+        found = moments.with_heavy_block(data, _curvature_moments, request, self.rows)
+        problem.work.passes += self._curved_pass
+        return Preconditioner(data, found, problem.penalty, problem.fit_intercept, problem.penalty.curvature)
+
+    def loss_product(self, direction: Model) -> tuple[Array, Array]:
+        """The loss's Hessian times a direction: its parts in w and in b."""
+        image, image_b = self.problem.data.sum(_hessian_product, self.rows, direction)
+        self.problem.work.passes += self._curved_pass
+        return self.problem.cost * image, self.problem.cost * image_b
+
+    @functools.cached_property
+    def _curved_pass(self) -> float:
+        data = self.problem.data
+        share = _copied_share(data.backend, data.stored, data.is_sparse)
+        return _COPIED_SHARE if self.most_curved * data.n_outputs < share * data.n_rows else 1.0
+
+
+def gram_product(partition: Partition, weights: Array, direction: Model) -> tuple[Array, Array]:
+    """`Xᵀu` and `Σu`, where u is the scores of `direction` times `weights` (K, n)."""
+
+    def product(X: Matrix, rows: slice) -> tuple[Array, Array]:
+        values = weights[:, rows] * direction.scores(X)
+        return X.rmatvec(values), partition.backend.xp.sum(values, axis=1)
+
+    return summed(partition.source.over_chunks(product))
+
+
+def _copied_share(backend: Backend, stored: int, is_sparse: bool) -> float:
+    entries = min(stored if is_sparse else _COPIED_ENTRIES, backend.free_bytes() / 64)
+    return min(_COPIED_SHARE, entries / max(1, stored))
+
+
+def _differentiate(
+    partition: Partition, loss: Loss, smooth: Loss, scores: Array, multipliers: Array, shift: Array
+) -> tuple[RowTerms, tuple[Array, Array]]:
+    backend, xp = partition.backend, partition.backend.xp
+    shifted = scores if multipliers is None else scores - shift * multipliers
+
+    def differentiate(X: Matrix, rows: slice) -> tuple[Array, Array, tuple[Array, Array]]:
+        f, t = scores[:, rows], partition.targets(rows)
+        u, curvature = smooth.derivatives(backend, shifted[:, rows], t)
+        beta, losses = partition.weighted(u, rows), partition.row_sums(loss.value(backend, f, t), rows)
+        gaps = moves = 0.0 * losses
+        if loss.has_kinks:
+            gaps = losses + backend.dots(beta, f) - partition.row_sums(loss.conjugate(backend, u, t), rows)
+        if multipliers is not None:
+            move = u - multipliers[:, rows]
+            moves = shift[:, 0] * partition.row_sums(move * move, rows)
+        sums = [
+            xp.sum(beta, axis=1),
+            backend.dots(beta, u),
+            backend.count_positive(curvature),
+            losses,
+            gaps,
+            moves,
+        ]
+        return u, curvature, (X.rmatvec(beta), backend.stack(sums))
+
+    duals, curvatures, sums = row_pass(partition, differentiate)
+    return RowTerms(shifted, duals, curvatures, partition), sums
+
+
+def _curvature_moments(partition: Partition, request: Request, terms: RowTerms) -> Moments:
+    if request.is_full and not (request.has_exact_mean and request.share < 1):
+        return moments.measure(partition, partition.weighted(terms.curvatures), request)
+    curved, weights = terms.curved
+    share = min(1.0, request.share * partition.n_rows / curved.n_rows)
+    return moments.measure(curved, weights, replace(request, share=share))
+
+
+def _hessian_product(partition: Partition, terms: RowTerms, direction: Model) -> tuple[Array, Array]:
+    return gram_product(*terms.curved, direction)

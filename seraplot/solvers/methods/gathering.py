@@ -1,0 +1,58 @@
+"""Rows copied to one place, as a smaller problem that the driver solves: how many, and for how long."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seraplot.backend.base import Array, Backend
+from seraplot.backend.matrix import Matrix, stacked
+from seraplot.data.dataset import Dataset, LocalDataset
+from seraplot.data.partition import Partition
+from seraplot.data.source import Source, joined
+from seraplot.solvers.problem import Problem
+
+# At least this many entries of X may be gathered (keyed by Backend.accelerated), and of larger
+# data this share, up to the second limit unless it is all in memory anyway.
+_GATHERED_ENTRIES = {False: 6_000_000, True: 2**28}
+_GATHERED_SHARE, _MOST_GATHERED = 1 / 32, 2**25
+# A sample is this share of the rows, or the second where it has to travel.
+_SAMPLE_SHARE, _SENT_SHARE = 1 / 7, 1 / 25
+# A sample of m rows misplaces the margin by about sqrt(p / m), so this many times that share of the rows may
+# change sides. It is keyed by whether the model classifies: a tube has two margins.
+_SPREAD = {True: 2.7, False: 4.2}
+# A smaller working set would take as long, since calls would dominate. Keyed by Backend.accelerated.
+LEAST_ROWS = {False: 1000, True: 20_000}
+
+
+@dataclass(frozen=True)
+class Rows:
+    X: Matrix
+    y: Array
+    weights: Array
+
+
+def dataset_of(backend: Backend, pieces: Sequence[Rows], classes: tuple[int, ...] = ()) -> Dataset:
+    X = stacked([piece.X for piece in pieces])
+    if X.stored <= 2**20:  # so small that float64 is as fast
+        X = X.astype(backend.xp.float64)
+    y, weights = (joined(backend, [getattr(piece, name) for piece in pieces]) for name in ("y", "weights"))
+    return LocalDataset(Partition(Source(X, backend, X.dtype), y, weights, classes))
+
+
+def gatherable_rows(data: Dataset) -> float:
+    share = data.stored * _GATHERED_SHARE
+    entries = max(
+        _GATHERED_ENTRIES[data.backend.accelerated], share if data.is_resident else min(share, _MOST_GATHERED)
+    )
+    return data.n_rows * min(1.0, min(entries, data.backend.free_bytes() / 64) / max(1, data.stored))
+
+
+def sample_rows(data: Dataset) -> float:
+    return min((_SAMPLE_SHARE if len(data.sizes) == 1 else _SENT_SHARE) * data.n_rows, gatherable_rows(data))
+
+
+def working_rows(problem: Problem) -> int:
+    """How many rows may change sides between a sample's solution and the optimum."""
+    data = problem.data
+    share = _SPREAD[problem.loss.classifies] * math.sqrt((data.n_columns + 1) / max(1.0, sample_rows(data)))
+    return min(data.n_rows, max(int(share * data.n_rows), LEAST_ROWS[data.backend.accelerated]))

@@ -1,0 +1,338 @@
+"""A primal-dual interior-point method with Mehrotra's predictor and corrector, on a dense copy of the rows.
+
+A step costs `rows · p²` whatever the scale of the data, and 10 to 40 steps suffice. Every step has the
+same shapes and no branch, so all outputs step as one stack. An L1 penalty is p more dual variables.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from seraplot.backend.base import TINY, Array, Backend
+from seraplot.data.dataset import RowState
+from seraplot.objectives.losses import Piecewise
+from seraplot.solvers.feasibility import beyond_round_off
+from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, State, Step
+from seraplot.solvers.methods.resident import resident_partition, row_costs
+from seraplot.solvers.problem import EPS, Model, Problem
+
+_MOST_ENTRIES, _LARGEST_SYSTEM = {False: 2**27, True: 2**30}, 4096  # keyed by Backend.accelerated
+_TO_BOUNDARY = 0.99
+# A solve takes about this many steps, which do this many multiplications while a pass reads one entry.
+_USUAL_STEPS, _FLOPS_PER_PASS = 20, 50
+# Refined steps keep the complementary products from falling faster than the residuals.
+_REFINEMENTS, _REFINED_CENTRING = 2, 0.2
+# A coefficient is headed for zero while its dual variable is this share of its box from both ends.
+_INSIDE = 5e-3
+
+
+@dataclass(frozen=True)
+class Interior(Method):
+    """With `is_refined`, systems are solved by QR with iterative refinement, and lose half as many digits."""
+
+    is_refined: bool = False
+    name = "interior"
+
+    def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
+        point = _Point(problem, start, self.is_refined)
+        is_going = point.measure(0.0 * goal)  # the last point was not proven, so at least one step is due
+        while is_going.any() and problem.work.passes < STEP_PASSES:
+            point.advance(is_going)
+            problem.work.passes += 3 + 2 * _REFINEMENTS * self.is_refined
+            is_going = point.measure(AIM * goal)
+        return Step(point.model(), point.state(), duals=point.duals())
+
+    def entry_passes(self, problem: Problem) -> float:
+        data = problem.data
+        size = system_size(problem)
+        return max(
+            STEP_PASSES,
+            _USUAL_STEPS
+            * (data.n_rows + size)
+            * size**2
+            / (_FLOPS_PER_PASS * (data.stored + 10 * data.n_rows)),
+        )
+
+    def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray | bool:
+        return progress.state.get("is_exhausted", False)
+
+
+def fits_interior(problem: Problem) -> bool:
+    """Whether there is room for a dense copy of the rows, and for a weighted one for each output."""
+    data, size = problem.data, system_size(problem)
+    entries = max(data.n_rows, size) * (data.n_columns + size * data.n_outputs)
+    room = min(_MOST_ENTRIES[data.backend.accelerated], data.backend.free_bytes() / 24)
+    return data.is_resident and size <= _LARGEST_SYSTEM and entries <= room
+
+
+def system_size(problem: Problem) -> int:
+    """Under a smooth penalty, w lies in the span of the rows."""
+    data = problem.data
+    return min(data.n_rows, data.n_columns) if problem.penalty.is_smooth else data.n_columns
+
+
+class _Point:
+    """The iterate. Arrays are (K, ·), or (2, K, ·) for the two bounds of each dual variable.
+
+    `x` is (w, the score of the mean row), and `A` the centred rows with a column of ones, transposed. Dual
+    variables are `base + a` with `0 ≤ a ≤ cap`: one for each row, or two with `β = a₁ − a₂` if the loss has a
+    tube, and then one for each coefficient under L1. `violation` is the primal term that each multiplies.
+    """
+
+    def __init__(self, problem: Problem, start: Progress, is_refined: bool) -> None:
+        backend, xp, penalty = problem.backend, problem.backend.xp, problem.penalty
+        partition, self.costs = resident_partition(problem), row_costs(problem)
+        self.problem, self.backend, self.is_refined, self.best = problem, backend, is_refined, start.objective
+        rows, self.basis = partition.source.whole().dense(), None
+        self.mean = backend.zeros(rows.shape[1])
+        if problem.fit_intercept:  # measured from the first row, a constant column becomes exactly zero
+            first, rows = rows[0, :], rows - rows[0, :]
+            rows -= (mean := self.costs @ rows / problem.total_cost)
+            self.mean = first + mean
+        rows = rows.T
+        if system_size(problem) < rows.shape[0]:
+            # With no penalty, units mean nothing, and small columns must not be lost beside large ones.
+            lengths = xp.sqrt(backend.dots(rows, rows))[:, None]
+            units = 1.0 if penalty.is_ridge else xp.where(lengths > 0.0, lengths, 1.0)
+            basis, rows = xp.linalg.qr(rows / units)
+            self.basis, self.cobasis = basis / units, basis * units
+        self.p, self.m = p, m = rows.shape
+        self.A = backend.zeros((p + 1, m))
+        self.A[:p, :], self.A[p, :] = rows, float(problem.fit_intercept)
+        self.curvature = backend.asarray([penalty.curvature] * p + [0.0])
+        self.eye, self.sides = backend.eye(p + 1), backend.asarray([[[1.0]], [[-1.0]]])
+        self.ridge = self.eye * self.curvature
+        if not (problem.fit_intercept and penalty.is_strongly_convex):  # an empty column must not be singular
+            self.ridge = self.ridge + self.eye * backend.floats(
+                backend.dots(self.A, self.A) + self.curvature == 0.0
+            )
+        offset = self._set_variables(partition.targets())
+
+        if "x" in start.state:
+            self.x, self.violation = start.state["x"], start.state["violation"]
+            self.slack, self.multiplier = (
+                xp.stack([start.state[f"{end}_{name}"] for end in ("lower", "upper")])
+                for name in ("slack", "multiplier")
+            )
+            return
+        w = start.model.w if self.basis is None else start.model.w @ self.cobasis
+        self.x = xp.concat([w, (start.model.b + start.model.w @ self.mean)[:, None]], axis=1)
+        self.violation = offset - self._spread(self.x)
+        self._centre()
+
+    def _set_variables(self, t: Array) -> Array:
+        """Sets their boxes, and returns their violations at `x = 0`."""
+        problem, backend, xp = self.problem, self.backend, self.backend.xp
+        box = cast(Piecewise, problem.loss).dual_box(backend, t, self.costs)
+        lo, hi, self.has_tube, self.smoothing = box.lo, box.hi, bool(box.epsilon), None
+        if box.smoothing is not None:  # no row's loss at the optimum exceeds the objective of any model
+            limit = 2.0 * xp.sqrt(backend.asarray(problem.scale(self.best)[:, None]) / box.smoothing)
+            lo, hi = xp.maximum(lo, -limit), xp.minimum(hi, limit)
+        smoothing = 0.0 * t + (0.0 if box.smoothing is None else box.smoothing)
+        parts = [(lo, hi - lo, smoothing, t)]
+        if self.has_tube:
+            parts = [(0.0 * t, hi, smoothing, t - box.epsilon), (0.0 * t, -lo, smoothing, -t - box.epsilon)]
+        self.of_rows = len(parts) * self.m
+        if not problem.penalty.is_smooth:
+            zeros, threshold = backend.zeros((t.shape[0], self.p)), problem.penalty.threshold
+            parts.append((zeros - threshold, zeros + 2.0 * threshold, zeros, zeros))
+        self.base, self.cap, smoothing, offset = (
+            self._joined(list(field)) for field in zip(*parts, strict=True)
+        )
+        self.smoothing = None if box.smoothing is None else smoothing
+        return offset
+
+    def _centre(self) -> None:
+        """Put each dual variable on the central path, for a barrier as strong as a typical row's loss."""
+        backend, xp, rows = self.backend, self.backend.xp, slice(0, self.of_rows)
+        typical = xp.mean(xp.abs(self.violation[:, rows]), axis=1, keepdims=True)
+        barrier = (
+            (100.0 if self.is_refined else 1.0) * typical * xp.mean(self.cap[:, rows], axis=1, keepdims=True)
+        )
+        barrier = barrier + backend.asarray(EPS[False] * self.problem.floor[:, None] / self.m)
+        tilt = self.violation * self.cap / (2.0 * barrier)
+        near = self.cap / (1.0 + xp.abs(tilt) + xp.hypot(tilt, 0.0 * tilt + 1.0))
+        self.slack = xp.where(self.sides * tilt > 0.0, self.cap - near, near)
+        self.multiplier = barrier / self.slack
+
+    def measure(self, goal: np.ndarray) -> np.ndarray:
+        """Which outputs are estimated to be short of the goal, and have room for another step."""
+        problem, backend, xp, dots, p = self.problem, self.backend, self.backend.xp, self.backend.dots, self.p
+        duals, self.force = self.base + self.slack[0, ...], self.violation
+        self.residual = self._gathered(duals) - self.curvature * self.x
+        if self.smoothing is not None:
+            self.force = self.violation - self.smoothing * duals
+        losses, paid = self._losses(self.violation), self._terms(duals, self.violation)
+        objective, residual = losses + 0.5 * dots(self.curvature * self.x, self.x), self.residual[:, :p]
+        if not problem.penalty.is_strongly_convex:
+            beta = self._of_rows(duals)
+            residual = residual if self.basis is None else residual @ self.cobasis.T
+            residual = beyond_round_off(problem, residual, dots(beta / self.costs, beta))
+        gap = losses - paid + problem.penalty.residual_cost(backend, residual, objective)
+        if not problem.penalty.is_smooth:
+            dropped = self._joined([backend.floats(self._is_zero()) * self.x[:, :p], 0.0 * self.x[:, p:]])
+            cost = xp.maximum(self._losses(self.violation + self._spread(dropped)) - losses, 0.0)
+            # While the zeros would cost more than the goal and the rest of the gap, the model keeps them out.
+            self.has_zeros, gap = cost <= xp.maximum(gap, backend.asarray(goal) * objective), gap + cost
+        objective, gap, imbalance, products = backend.read(
+            objective, gap, self.residual[:, p], dots(self.slack[0, ...], self.multiplier[0, ...])
+        )
+        scale = problem.scale(np.fmin(objective, self.best))
+        # The certificate will balance the duals, which costs little while the imbalance is small beside them.
+        gap = gap + abs(imbalance) * 1e-2 * problem.residual_size(scale)
+        self.is_exhausted = ~(np.isfinite(gap) & (products > 1e-2 * EPS[False] * scale))
+        return (gap > goal * scale) & ~self.is_exhausted
+
+    def advance(self, is_going: np.ndarray) -> None:
+        backend, xp, fused = self.backend, self.backend.xp, self.backend.fused
+        ratio, inverse, products = fused(_ratios)(self.multiplier, self.slack, self.sides)
+        theta = fused(_theta)(ratio[0, ...], ratio[1, ...], 0.0 if self.smoothing is None else self.smoothing)
+        solve = self._solver(theta)
+        second_order, excursion = fused(_predicted)(
+            self._direction(solve, theta, self.force)[2], inverse, products
+        )
+        sums = (
+            backend.over_sides(xp.max, excursion),
+            backend.over_sides(xp.sum, products),
+            backend.over_sides(xp.sum, second_order),
+        )
+        target, trust = fused(_centring)(*sums, _REFINED_CENTRING * self.is_refined, 2.0 * self.cap.shape[1])
+        aim = fused(_aim)(target, trust, second_order, self.slack)
+        dx, moved, da = self._direction(solve, theta, self.force + aim[0, ...] - aim[1, ...])
+        relative, rise, fall = fused(_corrected)(da, inverse, aim, self.multiplier)
+        step = _TO_BOUNDARY / xp.maximum(backend.over_sides(xp.max, fall), _TO_BOUNDARY)
+        if not is_going.all():
+            step = step * backend.asarray(1.0 * is_going[:, None])
+        self.slack, self.multiplier = fused(_stepped)(self.slack, self.multiplier, relative, rise, step)
+        self.x, self.violation = self.x + step * dx, self.violation - step * moved
+
+    def model(self) -> Model:
+        w = 1.0 * self.x[:, : self.p] if self.basis is None else self.x[:, : self.p] @ self.basis.T
+        if not self.problem.penalty.is_smooth:
+            w = self.backend.xp.where(self._is_zero() & self.has_zeros[:, None], 0.0, w)
+        return Model(w, self.x[:, self.p] - w @ self.mean)
+
+    def duals(self) -> RowState:
+        return RowState([self._of_rows(self.base + self.slack[0, ...]) / self.costs])
+
+    def state(self) -> State:
+        state = {"x": self.x, "violation": self.violation, "is_exhausted": self.is_exhausted}
+        for side, end in enumerate(("lower", "upper")):
+            state |= {f"{end}_slack": self.slack[side, ...], f"{end}_multiplier": self.multiplier[side, ...]}
+        return state
+
+    def _is_zero(self) -> Array:
+        slack = self.slack[..., self.of_rows :]
+        return self.backend.xp.minimum(slack[0, ...], slack[1, ...]) > _INSIDE * self.cap[:, self.of_rows :]
+
+    def _losses(self, violation: Array) -> Array:
+        """The rows' losses and any L1 penalty: the most that the variables' terms can be."""
+        backend, base, cap = self.backend, self.base, self.cap
+        if self.smoothing is None:
+            return backend.dots(cap, backend.xp.maximum(violation, 0.0)) + backend.dots(base, violation)
+        return self._terms(backend.clip(violation / (self.smoothing + TINY), base, base + cap), violation)
+
+    def _terms(self, duals: Array, violation: Array) -> Array:
+        return self.backend.dots(
+            duals, violation if self.smoothing is None else violation - 0.5 * self.smoothing * duals
+        )
+
+    def _solver(self, theta: Array) -> Callable[[Array], Array]:
+        """Of the normal equations, where `theta` is the inverse of the barrier's diagonal."""
+        backend, xp, m = self.backend, self.backend.xp, self.m
+        weights = theta[:, :m] + theta[:, m : 2 * m] if self.has_tube else theta[:, :m]
+        weighted, ridge = self.A * xp.sqrt(weights)[:, None, :], self.ridge
+        if not self.problem.penalty.is_smooth:
+            ridge = ridge + self.eye * self._padded(theta)[:, None, :]
+        if self.basis is not None and not self.problem.penalty.is_ridge:
+            # Dependent rows leave directions of round-off in the basis, which nothing else would hold.
+            ridge = (
+                ridge + self.eye * (1e-14 * xp.max(backend.dots(weighted, weighted), axis=1))[:, None, None]
+            )
+        if not self.is_refined:
+            return backend.solver(weighted @ weighted.mT * (1.0 + 1e-14 * self.eye) + ridge)
+        least = 1e-24 if self.problem.penalty.strength else 1e-16  # duplicated columns need more
+        ridge = xp.sqrt(ridge + self.eye * (least * backend.dots(weighted, weighted))[:, None, :])
+        root = backend.root_inverse(xp.concat([weighted.mT, ridge], axis=1))
+        return lambda right: (root @ (root.mT @ right[:, :, None]))[:, :, 0]
+
+    def _direction(
+        self, solve: Callable[[Array], Array], theta: Array, force: Array
+    ) -> tuple[Array, Array, Array]:
+        """The steps in x, in the violation (negated), and in `a`."""
+        pushed = force * theta
+        dx = solve(self.residual + self._gathered(pushed))
+        moved = self._spread(dx)
+        da = pushed - moved * theta
+        for _ in range(_REFINEMENTS * self.is_refined):
+            more = solve(self.residual + self._gathered(da) - self.curvature * dx)
+            change = self._spread(more)
+            dx, moved, da = dx + more, moved + change, da - change * theta
+        return dx, moved, da
+
+    def _spread(self, x: Array) -> Array:
+        """How far x lowers each variable's violation."""
+        scores = x @ self.A
+        parts = [scores, -scores] if self.has_tube else [scores]
+        return self._joined(parts if self.problem.penalty.is_smooth else [*parts, x[:, : self.p]])
+
+    def _gathered(self, variables: Array) -> Array:
+        """The transpose of `_spread`."""
+        of_rows = self._of_rows(variables) @ self.A.T
+        return of_rows if self.problem.penalty.is_smooth else of_rows + self._padded(variables)
+
+    def _of_rows(self, variables: Array) -> Array:
+        m = self.m
+        return variables[:, :m] - variables[:, m : 2 * m] if self.has_tube else variables[:, :m]
+
+    def _padded(self, variables: Array) -> Array:
+        """The coefficients' variables, with a zero for the intercept."""
+        return self._joined([variables[:, self.of_rows :], 0.0 * variables[:, :1]])
+
+    def _joined(self, parts: list[Array]) -> Array:
+        return parts[0] if len(parts) == 1 else self.backend.xp.concat(parts, axis=1)
+
+
+def _ratios(backend: Backend, multiplier: Array, slack: Array, sides: Array) -> tuple[Array, Array, Array]:
+    return multiplier / slack, sides / slack, multiplier * slack
+
+
+def _theta(backend: Backend, lower: Array, upper: Array, smoothing: Array) -> Array:
+    return 1.0 / (lower + upper + smoothing)
+
+
+def _predicted(backend: Backend, da: Array, inverse: Array, products: Array) -> tuple[Array, Array]:
+    """The predictor aims at zero: a slack moves by `relative`, and its multiplier by `−1 − relative`."""
+    relative = da * inverse
+    return products * relative * (1.0 + relative), backend.xp.abs(relative + 0.5)
+
+
+def _centring(
+    backend: Backend, excursion: Array, total: Array, second: Array, least: float, count: float
+) -> tuple[Array, Array]:
+    """The product to aim at, and how far to trust the second-order term of a full predictor step."""
+    xp = backend.xp
+    step = 1.0 / xp.maximum(0.5 + excursion, 1.0)
+    kept = 1.0 - step * (1.0 + step * second / (total + TINY))
+    return xp.maximum(kept * kept * kept, least) * total / count, xp.sqrt(step)
+
+
+def _aim(backend: Backend, target: Array, trust: Array, second_order: Array, slack: Array) -> Array:
+    return (target + trust * second_order) / slack
+
+
+def _corrected(
+    backend: Backend, da: Array, inverse: Array, aim: Array, multiplier: Array
+) -> tuple[Array, Array, Array]:
+    """How each slack and multiplier changes relative to itself, and the greater fall of the two."""
+    relative = da * inverse
+    rise = aim / multiplier - 1.0 - relative
+    return relative, rise, -backend.xp.minimum(relative, rise)
+
+
+def _stepped(
+    backend: Backend, slack: Array, multiplier: Array, relative: Array, rise: Array, step: Array
+) -> tuple[Array, Array]:
+    return slack * (1.0 + step * relative), multiplier * (1.0 + step * rise)

@@ -1,0 +1,156 @@
+"""On tall data, only the rows near the margin are solved for.
+
+Rows outside the working set lie on a linear piece of the loss. Those of each piece are replaced by their
+weighted mean, as one heavy row (Portnoy and Koenker 1997). By Jensen's inequality that can only lower the
+objective, so a bound on the small problem is a bound on the whole, and it is tight once no row changes piece.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from seraplot.backend.base import TINY, Array
+from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import summed
+from seraplot.data.partition import Partition
+from seraplot.data.source import joined
+from seraplot.objectives.losses import Piecewise
+from seraplot.solvers.certificate import Bound
+from seraplot.solvers.method import STEP_PASSES, Method, Progress, Solve, Step
+from seraplot.solvers.methods.gathering import LEAST_ROWS, Rows, dataset_of, gatherable_rows, working_rows
+from seraplot.solvers.problem import THREADED_ENTRIES, Model, Problem
+from seraplot.solvers.scoring import scores_of
+
+# A classifier whose objective is this near the constant model's has nearly all of one class on its margin.
+_FLAT = 0.98
+
+
+@dataclass(frozen=True)
+class WorkingSet(Method):
+    """Each step solves, for each output, the rows that are nearest to the margin of the best model."""
+
+    solve: Solve
+    name = "working set"
+
+    def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
+        data, backend, xp = problem.data, problem.backend, problem.backend.xp
+        scores, other = scores_of(problem, start.model, start.scores), start.state.get("scores")
+        if (
+            other and (has_strayed := start.value > start.objective).any()
+        ):  # then the best model is the earlier one
+            where = backend.asarray(has_strayed[:, None])
+            scores, other = (
+                data.apply(_either, where, other, scores),
+                data.apply(_either, where, scores, other),
+            )
+        sizes = _sizes(problem, start)
+        pieces = data.map(_working_sets, problem.loss, scores, other, (sizes / data.n_rows).tolist())
+        typical = problem.residual_size(start.objective)
+
+        def solve(k: int) -> tuple[Progress, float]:
+            rows, distances = zip(*(piece[k] for piece in pieces), strict=True)
+            small = problem.on_rows(dataset_of(backend, rows), problem.floor[k : k + 1])
+            model, share = (
+                Model(start.best.w[k : k + 1, :], start.best.b[k : k + 1]),
+                small.data.n_rows / data.n_rows,
+            )
+            width = np.array([min(max(0.5 * max(distances), 1e-3 * typical[k]), typical[k])])
+            # Its last iteration may take a step's passes beyond the limit.
+            found, passes = self.solve(
+                small, model, {"width": width}, 0.25 * goal[k], STEP_PASSES * (1 / share - 1)
+            )
+            return found, passes * share
+
+        is_large = sizes.max() * data.stored / data.n_rows >= THREADED_ENTRIES
+        found, passes = zip(*(backend.map if is_large else map)(solve, range(len(goal))), strict=True)
+        problem.work.passes += 1 + sum(passes) / len(passes)
+        model = Model(xp.concat([own.best.w for own in found]), xp.concat([own.best.b for own in found]))
+        bound = Bound(*np.concatenate([(own.bound.value, own.bound.dual_norm) for own in found], axis=1))
+        return Step(
+            model, start.state | {"scores": scores, "sizes": sizes, "objective": start.objective}, bound=bound
+        )
+
+    def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray:
+        data, sizes = problem.data, _sizes(problem, progress)
+        is_flat = problem.loss.classifies & (progress.objective > _FLAT * problem.best_constant()[1])
+        most = min(gatherable_rows(data), data.n_rows / 2 if data.is_resident else data.n_rows)
+        return (is_flat & (sizes < data.n_rows)) | (sizes > most)
+
+
+def _sizes(problem: Problem, progress: Progress) -> np.ndarray:
+    """The rows of the next working sets. Scores are off by about the square root of a model's gap."""
+    state, bound = progress.state, progress.bound.value
+    if "sizes" not in state:
+        return np.full(len(bound), float(working_rows(problem)))
+    kept = (progress.objective - bound) / (state["objective"] - bound + TINY)
+    factor = np.maximum(2 * np.sqrt(abs(kept)), 0.25)
+    return np.maximum(
+        factor * state["sizes"], min(problem.data.n_rows, LEAST_ROWS[problem.backend.accelerated])
+    )
+
+
+def _either(partition: Partition, where: Array, first: Array, second: Array) -> Array:
+    return partition.backend.xp.where(where, first, second)
+
+
+def _nearest_rows(
+    partition: Partition, loss: Piecewise, scores: Array, earlier: Array, shares: list[float]
+) -> tuple[list[Array], np.ndarray]:
+    """For each output, its share of the rows that are nearest to a kink, and the distance of the farthest.
+
+    Rows whose scores are far from the `earlier` ones may move as far again, so they count as nearer.
+    """
+    backend, xp, n_rows = partition.backend, partition.backend.xp, partition.n_rows
+    typical = None if earlier is None else xp.mean(xp.abs(scores - earlier), axis=1, keepdims=True) + TINY
+
+    def distances_of(rows: slice) -> Array:
+        distances = xp.abs(loss.violation(backend, scores[:, rows], partition.targets(rows)))
+        if earlier is not None:
+            distances = distances / (1.0 + xp.abs(scores[:, rows] - earlier[:, rows]) / typical)
+        if partition.weights is not None:
+            distances = xp.where(partition.weights[rows] > 0.0, distances, math.inf)
+        return xp.astype(distances, xp.float32)
+
+    distances = joined(backend, backend.map(distances_of, partition.stretches()))
+    sizes = [min(math.ceil(share * n_rows), n_rows) for share in shares]
+    chosen = backend.map(lambda k: backend.smallest(distances[k, :], sizes[k]), range(len(sizes)))
+    return chosen, backend.read(*(xp.max(xp.take(distances[k, :], rows)) for k, rows in enumerate(chosen)))
+
+
+def _working_sets(
+    partition: Partition, loss: Piecewise, scores: Array, earlier: Array, shares: list[float]
+) -> list[tuple[Rows, float]]:
+    """For each output: the nearest rows and the mean of each piece, and how far from a kink they go."""
+    backend, xp, count = partition.backend, partition.backend.xp, len(shares)
+    chosen, distances = _nearest_rows(partition, loss, scores, earlier, shares)
+    everyone = xp.ones_like(partition.y, dtype=xp.bool)
+    rests = backend.stack([backend.put(everyone, rows, rows < 0) for rows in chosen])
+
+    def sums_by_sign(X: Matrix, rows: slice) -> tuple[Array, Array]:
+        t = partition.targets(rows)
+        duals, resting = loss.dual(backend, scores[:, rows], t), rests[:, rows]
+        weights = partition.weighted(
+            backend.floats(xp.concat([resting & (duals > 0.0), resting & (duals < 0.0)])), rows
+        )
+        return X.rmatvec(weights), backend.stack(
+            [xp.sum(weights, axis=1), backend.dots(weights, xp.concat([t, t]))]
+        )
+
+    sums, totals = summed(partition.source.over_chunks(sums_by_sign))
+    weights, target_sums = backend.to_host(totals)
+
+    def gather(k: int) -> tuple[Rows, float]:
+        rows, pieces = chosen[k], [piece for piece in (k, count + k) if weights[piece] > 0]
+        y, own = partition.targets(rows)[k, :], partition.row_weights(rows=rows)
+        if not pieces:
+            return Rows(partition.source.take(rows), y, own), float(distances[k])
+        heavy, targets = (
+            backend.asarray(weights[pieces]),
+            backend.asarray(target_sums[pieces] / weights[pieces]),
+        )
+        X = partition.source.take(xp.concat([rows, *[rows[:1]] * len(pieces)]))
+        X = X.ending_in(backend.take_rows(sums, backend.asarray(pieces)) / heavy[:, None])
+        return Rows(X, xp.concat([y, targets]), xp.concat([own, heavy])), float(distances[k])
+
+    return backend.map(gather, range(count))

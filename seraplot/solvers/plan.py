@@ -1,0 +1,120 @@
+"""Which methods a problem gets, in order. A wrong choice here costs time, and never the answer."""
+
+import functools
+from enum import Enum
+
+from seraplot.objectives.losses import Piecewise
+from seraplot.solvers.driver import Driver
+from seraplot.solvers.method import Method, Plan, Progress, State
+from seraplot.solvers.methods.gathering import LEAST_ROWS, gatherable_rows, working_rows
+from seraplot.solvers.methods.interior import Interior, fits_interior, system_size
+from seraplot.solvers.methods.minibatch import Minibatch, PlainMinibatch
+from seraplot.solvers.methods.newton import Newton
+from seraplot.solvers.methods.primal_dual import PrimalDual
+from seraplot.solvers.methods.steps import Options
+from seraplot.solvers.methods.subsample import Subsample
+from seraplot.solvers.methods.sweeps import Sweeps
+from seraplot.solvers.methods.working_set import WorkingSet
+from seraplot.solvers.preconditioner import suits_full_hessian
+from seraplot.solvers.problem import THREADED_ENTRIES, Model, Problem
+
+# The interior point comes first for so few multiplications in a step (keyed by Backend.accelerated),
+# and on a CPU so few rows.
+_INTERIOR_WORK, _INTERIOR_ROWS = {False: 2**20, True: 2**37}, 1200
+# Under L1 it replaces the primal-dual method where it takes the time of fewer passes than this.
+_CHEAP_INTERIOR = 1000
+# Newton's systems are cheap for so few dense columns.
+_NEWTON_COLUMNS = 256
+# Sweeps over this many entries are quicker than finding a working set.
+_SWEPT_ENTRIES = 2**21
+# With this many rows for each column, a smooth loss is close to its quadratic model.
+_SMOOTH_ROWS = 20
+
+
+class Role(Enum):
+    """What the rows of a problem are."""
+
+    WHOLE = "whole"
+    SAMPLE = "sample"
+    WORKING_SET = "working set"
+
+
+def plan_for(
+    problem: Problem, sgd: Options | None = None, has_tol: bool = True, role: Role = Role.WHOLE
+) -> Plan:
+    """The methods to try. `sgd` asks for minibatch epochs first."""
+    it = _Traits(problem, role, is_sgd=bool(sgd))
+    first: Method = Subsample(functools.partial(solve_part, Role.SAMPLE))
+    if sgd and not sgd.precondition:
+        first = PlainMinibatch(sgd, hands_over=has_tol)
+    elif sgd:  # later epochs only pay under L1, where they clear the support for Newton's active set
+        first = Minibatch(sgd, epochs=4 if it.is_wide_l1 else 1)
+    table: list[tuple[Method, bool]] = [
+        (first, bool(sgd) or (it.suits_working_set and working_rows(problem) < problem.data.n_rows)),
+        (WorkingSet(functools.partial(solve_part, Role.WORKING_SET)), it.suits_working_set),
+        (Interior(), it.suits_interior),
+        (Sweeps(), it.suits_sweeps),
+        (PrimalDual(), it.suits_primal_dual and it.is_sharp and problem.penalty.is_strongly_convex),
+        (Newton(is_separate=it.suits_threads), True),
+        # What follows is for the problems that those stall on.
+        (PrimalDual(), it.suits_primal_dual),
+        (Interior(), it.fits_interior),
+        (Interior(is_refined=True), it.fits_interior),
+        (Newton(), True),
+    ]
+    return [method for method, suits in table if suits]
+
+
+class _Traits:
+    """What the table asks of a problem, its shape and its device."""
+
+    def __init__(self, problem: Problem, role: Role, is_sgd: bool) -> None:
+        data, loss, penalty = problem.data, problem.loss, problem.penalty
+        n, p, on_gpu = data.n_rows, data.n_columns, data.backend.accelerated
+        has_dual_box = isinstance(loss, Piecewise)
+        self.is_sharp = isinstance(loss, Piecewise) and loss.is_sharp
+        is_one_system = loss.is_quadratic and penalty.is_smooth
+        is_hard_for_newton = self.is_sharp or (n <= _SMOOTH_ROWS * p and not is_one_system)
+        self.suits_threads = (
+            self.is_sharp and data.is_resident and data.stored >= THREADED_ENTRIES and not on_gpu
+        )
+
+        is_wide = data.is_sparse or p > _NEWTON_COLUMNS
+        self.suits_sweeps = (
+            has_dual_box and is_hard_for_newton and is_wide and penalty.is_ridge and data.is_resident
+        )
+
+        self.fits_interior = has_dual_box and fits_interior(problem)
+        self.is_wide_l1 = not penalty.is_smooth and not suits_full_hessian(data, penalty)
+        has_cheap_interior = self.fits_interior and Interior().entry_passes(problem) < _CHEAP_INTERIOR
+        self.suits_primal_dual = has_dual_box and self.is_wide_l1 and not has_cheap_interior
+
+        # Where the rows are elsewhere, even a working set of them all saves the rounds of other methods.
+        most = min(n / 3 if data.is_resident else n, gatherable_rows(data))
+        is_tall = self.is_sharp and role is not Role.WORKING_SET and working_rows(problem) <= most
+        # To a loose tol Newton takes few steps, and where calls are the cost that is quicker.
+        is_rough = (role is Role.SAMPLE and n < 12 * LEAST_ROWS[on_gpu]) or (is_sgd and on_gpu)
+        is_swept = self.suits_sweeps and data.stored <= _SWEPT_ENTRIES and not on_gpu
+        self.suits_working_set = is_tall and not (is_rough or is_swept)
+
+        work = n * p * max(system_size(problem), 24)
+        is_small = work <= _INTERIOR_WORK[on_gpu] and (on_gpu or n <= _INTERIOR_ROWS)
+        # In a linear programme, Newton steps would change a few rows or columns at a time.
+        is_programme = self.is_sharp and not (penalty.is_ridge or self.suits_primal_dual)
+        self.suits_interior = (
+            self.fits_interior and not is_tall and (is_programme or (is_small and is_hard_for_newton))
+        )
+
+
+def solve_part(
+    role: Role, problem: Problem, model: Model | None, state: State, tol: float, passes: float
+) -> tuple[Progress, float]:
+    """Iterate until the run ends, or has taken this many passes."""
+    driver = Driver(problem, plan_for(problem, role=role), tol)
+    run = driver.start(model, state)
+    for run in driver.iterations(run):  # noqa: B020
+        # A sample needs no proof, so one iteration over all its rows will do.
+        is_enough = role is Role.SAMPLE and run.method not in (Subsample.name, WorkingSet.name)
+        if is_enough or run.passes >= passes:
+            break
+    return run.result(problem.backend), run.passes

@@ -1,1 +1,0 @@
-"""Derivatives of a smooth or smoothed objective over all rows, and the Newton step that they give."""

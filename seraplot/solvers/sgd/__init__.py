@@ -1,1 +1,0 @@
-"""Minibatch stochastic gradient descent."""

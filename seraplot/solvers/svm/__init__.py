@@ -1,1 +1,0 @@
-"""Support vector machines, solved to a proven duality gap."""
