@@ -12,7 +12,7 @@ from seraplot.persistence.checkpoints import (
 )
 from seraplot.plotting import plot_convergence
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DeviceWarning",
     "LinearSVC",

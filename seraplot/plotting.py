@@ -47,7 +47,9 @@ def plot_convergence(
         ax.set_yscale("log", nonpositive="mask")
     ax.set(xlabel="seconds", ylabel=_AXES[metric], xlim=(0, None))
     ax.grid(alpha=0.3)
-    legend = ax.legend(lines, labels or [" ".join(repr(model).split()) for model in models], fontsize="small")
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a dollar sign in a label is not a formula
+    labels = labels or [" ".join(repr(model).split()) for model in models]
+    # As text they keep a leading underscore, which hides a label, and a dollar sign, which starts a formula.
+    legend = ax.legend(lines, ["line"] * len(lines), fontsize="small")
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
     return ax

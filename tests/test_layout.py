@@ -1,4 +1,6 @@
 import ast
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -22,3 +24,11 @@ def test_imports_run_one_way(layer):
             assert top != "seraplot" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
             assert top != "sklearn" or layer in ("inputs", "estimators"), path
             assert top not in ("cupy", "cupyx") or path.name == "cuda.py", path
+
+
+def test_the_distribution_is_not_named_after_a_strangers_package():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text("utf-8"))["project"]
+    needed = [
+        re.match(r"[\w-]+", line)[0] for extra in project["optional-dependencies"].values() for line in extra
+    ]
+    assert project["name"] == "seraplot-linear" and "seraplot" not in needed

@@ -38,7 +38,7 @@ class Backend:
         return nullcontext()
 
     def free_bytes(self) -> float:
-        """Device memory that a fit may use."""
+        """What is left of the device's memory."""
         return float("inf")
 
     def asarray(self, values: Any, dtype: Any = None) -> Array:
@@ -84,6 +84,10 @@ class Backend:
     def select(self, values: Array, rows: slice | Array) -> Array:
         """Row values at a slice of the rows, or at numbered rows."""
         return values[..., rows] if isinstance(rows, slice) else self.xp.take(values, rows, axis=-1)
+
+    def is_packed(self, matrix: Array) -> bool:
+        """Whether a product reads the dense matrix where it lies, and makes no copy of it."""
+        return True
 
     def take_rows(self, matrix: Array, rows: Array) -> Array:
         return self.xp.take(matrix, rows, axis=0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix, spans
+from seraplot.backend.memory import workspace
 
 MODULUS = 2**64
 _ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
@@ -34,7 +35,7 @@ def checksum(X: Matrix, first_row: int) -> int:
         places = library.arange(first_row + span[0], first_row + span[1], dtype=np.uint64)
         return (_mixed(rows) * _keys(places)).sum()
 
-    entries = 2**25 if backend.accelerated else 2**16
+    entries = min(2**25, int(workspace() / 128)) if backend.accelerated else 2**16
     return sum(map(int, backend.map(piece, spans(X.n_rows, -(-X.stored // entries))))) % MODULUS
 
 

@@ -71,6 +71,9 @@ class CupyBackend(Backend):
         cupy = self._cupy  # compat's `clip` waits for the device, and cannot be fused
         return cupy.minimum(cupy.maximum(array, low), high)
 
+    def is_packed(self, matrix: Array) -> bool:
+        return bool(matrix.flags.c_contiguous or matrix.flags.f_contiguous)
+
     def put(self, array: Array, indices: Array, values: Array) -> Array:
         result = array.copy(order="K")
         result[..., indices] = values
@@ -129,9 +132,10 @@ class CupyBackend(Backend):
                 stream.synchronize()
             return chunk
 
+        # Uploads reuse the memory of earlier chunks, and do not wait for the kernels that still read those.
+        cuda.get_current_stream().synchronize()
         for chunk in super().streamed(load_aside, items):
             yield chunk
-            # Once released, the chunk's memory is reused by uploads, which do not wait for this stream.
             cuda.get_current_stream().synchronize()
 
     @functools.cached_property
@@ -236,6 +240,4 @@ def adopt(value: Any) -> tuple[Any, Backend]:
         value = value.to_cupy()
     elif not isinstance(value, cupy.ndarray):
         value = cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
-    with value.device:
-        # CuPy would copy any other layout for each product with a slice of rows.
-        return cupy.asarray(value, order="C"), backend(value.device.id)
+    return value, backend(value.device.id)

@@ -3,12 +3,12 @@
 import os
 import re
 import warnings
-from dataclasses import dataclass
 
 from seraplot.backend import cuda
 from seraplot.backend.base import Backend
 from seraplot.backend.cpu import CPU
 from seraplot.backend.matrix import Csr, Dense, Matrix
+from seraplot.backend.memory import Job
 
 VARIABLE = "SERAPLOT_DEVICE"
 DEVICE_PATTERN = re.compile(r"auto|cpu|cuda(:[0-9]+)?")
@@ -16,33 +16,10 @@ DEVICE_PATTERN = re.compile(r"auto|cpu|cuda(:[0-9]+)?")
 # A smaller fit is over on a CPU in about the time that starting CUDA and uploading take.
 WORTH_A_GPU = 10**8
 _SPARSE_COST = 20
-# What a fit keeps on the device beside X: float64 vectors for each row and output, copies of the
-# coefficients, and room for blocks and chunks.
-_ROW_VECTORS, _MODEL_COPIES, _WORKSPACE = 12, 16, 2**26
 
 
 class DeviceWarning(UserWarning):
     """A GPU is present but could not be used, so the fit ran on the CPU."""
-
-
-@dataclass(frozen=True)
-class Job:
-    """The size of a fit."""
-
-    n_rows: int
-    n_columns: int
-    n_outputs: int
-    stored: int
-    x_bytes: int
-    is_sparse: bool
-
-    @property
-    def state_bytes(self) -> int:
-        return 8 * self.n_outputs * (_ROW_VECTORS * self.n_rows + _MODEL_COPIES * self.n_columns) + _WORKSPACE
-
-    @property
-    def repays_transfer(self) -> bool:
-        return self.stored * self.n_outputs * (_SPARSE_COST if self.is_sparse else 1) >= WORTH_A_GPU
 
 
 def resolve(device: str) -> str:
@@ -76,7 +53,7 @@ def select(device: str, home: Backend, job: Job) -> Backend:
             return _with_room(gpu(request), job)
         except (cuda.NoGpu, cuda.BrokenGpu) as error:
             raise RuntimeError(f"device={request!r} needs a usable GPU, but {error}.") from error
-    if not job.repays_transfer:
+    if job.stored * job.n_outputs * (_SPARSE_COST if job.is_sparse else 1) < WORTH_A_GPU:
         return CPU
     try:
         return _with_room(gpu(), job)
@@ -91,8 +68,16 @@ def warn_of_fallback(error: Exception) -> None:
     warnings.warn(f"Fitting on the CPU, because {error}", DeviceWarning, stacklevel=2)
 
 
-def place(X: Matrix, backend: Backend, job: Job) -> Matrix:
-    """X on `backend`, or on the host if it does not fit there and must be streamed."""
+def fits_whole(backend: Backend, job: Job) -> bool:
+    """Whether host X has room on a device, with some to spare for gathered rows or the slices of sparse X."""
+    return (
+        job.x_bytes * (2.25 if job.is_sparse else 1.25) + job.least_bytes
+        <= backend.free_bytes() / job.sharers
+    )
+
+
+def place(X: Matrix, backend: Backend, is_whole: bool) -> Matrix:
+    """X on `backend`, or unless `is_whole` on the host, to be streamed from there."""
     if X.backend is backend:
         return X
     kind = Csr if X.is_sparse else Dense
@@ -102,19 +87,13 @@ def place(X: Matrix, backend: Backend, job: Job) -> Matrix:
     if X.is_sparse and backend is not CPU and not X.array.has_canonical_format:
         X = Csr(X.array.copy(), CPU)
         X.array.sum_duplicates()  # on the device this would take several times the memory of X
-    # Gathered batches and blocks take up to a quarter of a dense X; a sparse one is copied in pieces.
-    if (
-        backend is CPU
-        or job.x_bytes * (2.25 if X.is_sparse else 1.25) + job.state_bytes > backend.free_bytes()
-    ):
-        return X
-    return kind(backend.upload(X.array), backend)
+    return X if backend is CPU or not is_whole else kind(backend.upload(X.array), backend)
 
 
 def _with_room(backend: Backend, job: Job) -> Backend:
-    if job.state_bytes > (free := backend.free_bytes()):
+    if job.least_bytes > (free := backend.free_bytes() / job.sharers):
         raise MemoryError(
-            f"{backend.name} is too full: this fit needs {job.state_bytes:,} bytes there even with X "
+            f"{backend.name} is too full: this fit needs {job.least_bytes:,} bytes there even with X "
             f"streamed from the host, and {int(free):,} bytes are free."
         )
     return backend

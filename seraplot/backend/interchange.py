@@ -61,7 +61,10 @@ def _from_torch(tensor: Any) -> Located:
     device = tensor.device
 
     def give_back(array: Array) -> Any:
-        return (torch.from_numpy if isinstance(array, np.ndarray) else torch.from_dlpack)(array).to(device)
+        result = (torch.from_numpy if isinstance(array, np.ndarray) else torch.from_dlpack)(array)
+        return (
+            result if device.type == "mps" and result.dtype == torch.float64 else result.to(device)
+        )  # MPS lacks it
 
     tensor = tensor.detach() if tensor.is_cuda else tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:  # which neither NumPy nor CuPy can compute with
@@ -77,6 +80,13 @@ def _from_torch(tensor: Any) -> Located:
     with backend.active():
         matrix = backend.sparse.csr_matrix(tuple(part.value for part in parts), shape=tuple(tensor.shape))
     return Located(locate(matrix).value, backend, give_back)
+
+
+def on_host(value: Any) -> np.ndarray:
+    """A NumPy copy of a small array of any library."""
+    located = locate(value)
+    array = located.value.toarray() if hasattr(located.value, "toarray") else located.value
+    return np.array(located.backend.to_host(array))
 
 
 def moved(array: Array, origin: Backend, target: Backend) -> Array:

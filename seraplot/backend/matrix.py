@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from seraplot.backend.base import Array, Backend
+from seraplot.backend.memory import workspace
 
 # Handing a product to another thread takes about as long as this many sparse multiplications.
 _THREAD_WORK = 250_000
@@ -124,9 +125,8 @@ class Matrix(ABC):
     @property
     def _copies(self) -> list[tuple[int, int]]:
         """Stretches of rows small enough to copy."""
-        if self.backend.accelerated and self.is_sparse:  # cutting it would copy more than squaring it does
-            return [(0, self.n_rows)]
-        entries = max(2**25 if self.backend.accelerated else 2**18, 8 * self.n_columns)
+        entries = int(workspace() / 32) if self.backend.accelerated else 2**18
+        entries = max(entries, 8 * self.n_columns)
         return spans(self.n_rows, -(-self.stored // entries))
 
     def scatter(self, weights: Array | None, centre: Array) -> Array:
@@ -139,7 +139,7 @@ class Matrix(ABC):
                 rows *= xp.sqrt(weights[start:stop])[:, None]
             return rows.T @ rows
 
-        entries = 2**25 if self.backend.accelerated else max(2**16, 4 * self.n_columns**2)
+        entries = int(workspace() / 64) if self.backend.accelerated else max(2**16, 4 * self.n_columns**2)
         return self._sum_over(gram, spans(self.n_rows, -(-self.n_rows * self.n_columns // entries)))
 
     def _sum_over(self, term: Callable[[int, int], Array], pieces: list[tuple[int, int]]) -> Array:

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS before the libraries are listed)
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,35 +27,64 @@ def _blas_libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _is_per_thread(library: Any) -> bool:
+    """Whether threadpoolctl sets its limit for the calling thread alone."""
+    return bool(
+        library.internal_api == "mkl"
+        or getattr(library, "threading_layer", None) == "openmp"
+        and library.internal_api == "openblas"
+    )
+
+
+def _limit(is_per_thread: bool, counts: list[int] | None = None) -> list[int]:
+    """Set the limits of one kind of library, by default to 1, and return what they were."""
+    libraries = [library for library in _blas_libraries() if _is_per_thread(library) == is_per_thread]
+    before = [library.get_num_threads() for library in libraries]
+    for library, count in zip(libraries, counts or [1] * len(libraries), strict=True):
+        # threadpoolctl obeys only the first thread that set a shared OpenBLAS, until that claim is cleared.
+        OpenBLASController.clear_controlling_thread(force=True)
+        library.set_num_threads(count)
+        OpenBLASController.clear_controlling_thread()
+    return before
+
+
+class _Own(threading.local):
+    depth = 0
+    limits: list[int]
+
+
 class _Threads:
     """A context that holds BLAS to one thread, and lets `parallel_map` use those it had.
 
-    BLAS limits belong to the process, so nested and concurrent fits share one hold on them.
+    Nested and concurrent fits share one hold on the limits that belong to the process. Those that belong
+    to a thread are held by each.
     """
 
     def __init__(self) -> None:
-        self.holders = 0
+        self.holders, self.own = 0, _Own()
         self.limits: list[int] = []
         self.renew()
 
     def renew(self) -> None:
         self.lock = threading.Lock()
-        self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="seraplot")
+        self.pool = ThreadPoolExecutor(os.cpu_count(), "seraplot", initializer=_limit, initargs=(True,))
 
     def __enter__(self) -> None:
-        with self.lock:
-            if not self.holders:
-                self.limits = [library.get_num_threads() for library in _blas_libraries()]
-                for library in _blas_libraries():
-                    library.set_num_threads(1)
-            self.holders += 1
+        if not self.own.depth:
+            with self.lock:
+                self.limits = self.limits if self.holders else _limit(False)
+                self.holders += 1
+            self.own.limits = _limit(True)
+        self.own.depth += 1
 
     def __exit__(self, *_: Any) -> None:
-        with self.lock:
-            self.holders -= 1
-            if not self.holders:
-                for library, limit in zip(_blas_libraries(), self.limits, strict=True):
-                    library.set_num_threads(limit)
+        self.own.depth -= 1
+        if not self.own.depth:
+            _limit(True, self.own.limits)
+            with self.lock:
+                self.holders -= 1
+                if not self.holders:
+                    _limit(False, self.limits)
 
 
 own_threads = _Threads()
@@ -65,7 +94,9 @@ if hasattr(os, "register_at_fork"):
 
 def thread_count() -> int:
     """How many threads `parallel_map` would use here."""
-    return min(own_threads.limits, default=1) if own_threads.holders and not _inside_task.get() else 1
+    if _inside_task.get() or not own_threads.own.depth:
+        return 1
+    return min(own_threads.limits + own_threads.own.limits, default=1)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Matrix, spans
+from seraplot.backend.memory import workspace
 from seraplot.data.partition import Partition
 
 # A gathered batch is this many runs of rows: enough to mix sorted rows, few enough to copy at full speed.
@@ -65,9 +66,15 @@ def batches(partition: Partition, size: int, seed: int | None, epoch: int) -> It
             Batch(X, _rows(partition.backend, rows)) for X, rows in zip(matrices, selections, strict=True)
         )
 
-    # Views cost nothing to keep. Cutting a CSR matrix makes a GPU wait, so there it is done once.
-    is_free = all(isinstance(selection, slice) for selection in plan) or source.matrix.stored <= _KEPT_ENTRIES
-    if not (source.is_direct and (is_free or (source.matrix.is_sparse and source.backend.accelerated))):
+    # Views cost nothing to keep, and small copies little. Cutting a CSR matrix makes a GPU wait, so there a
+    # second epoch keeps its batches for the later ones.
+    matrix = source.matrix
+    if matrix.is_sparse and source.backend.accelerated:
+        is_kept = epoch > 0 and 32 * matrix.stored <= workspace()
+    else:
+        is_small = matrix.stored <= min(_KEPT_ENTRIES, workspace() / 64)
+        is_kept = is_small or all(isinstance(selection, slice) for selection in plan)
+    if not (source.is_direct and is_kept):
         return load([plan[i] for i in order])
     if ("batches", size, seed) not in cache:
         cache["batches", size, seed] = list(load(plan))

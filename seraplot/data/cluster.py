@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from seraplot.backend import memory
 from seraplot.backend.base import Backend, Result
 from seraplot.backend.cpu import CPU
 from seraplot.data.dataset import Dataset, LocalDataset, RowState, summed
@@ -69,6 +70,7 @@ class ClusterDataset(Dataset):
         self._group_rows = [sum(fact["sizes"]) for fact in facts]
         self.sizes = [size for fact in facts for size in fact["sizes"]]
         self.stored = sum(fact["stored"] for fact in facts)
+        self.workspace = min(fact["workspace"] for fact in facts)
         self.is_single = any(fact["is_single"] for fact in facts)
         self.n_columns, self.n_outputs, self.is_sparse, self.device, self.accelerated = itemgetter(
             "n_columns", "n_outputs", "is_sparse", "device", "accelerated"
@@ -123,7 +125,7 @@ class ClusterDataset(Dataset):
 
 def _describe(local: LocalDataset, _anchors: Any) -> dict[str, Any]:
     names = ("sizes", "stored", "n_columns", "n_outputs", "is_sparse", "is_single", "device", "accelerated")
-    return {name: getattr(local, name) for name in names}
+    return {name: getattr(local, name) for name in (*names, "workspace")}
 
 
 def _reply(pair: tuple[RowState, bytes]) -> bytes:
@@ -138,7 +140,7 @@ def _distribute(local: LocalDataset, _anchors: Any, message: bytes) -> tuple[Row
 def _run(local: LocalDataset, _anchors: Any, message: bytes, *pairs: tuple[RowState, Any]) -> Any:
     """One of the data set's methods. A task that makes row state returns it first in a pair."""
     backend = local.backend
-    with backend.active():
+    with backend.active(), memory.budget(local.workspace):
         method, function, args, places = unpack(message, backend)
         for place, pair in zip(places, pairs, strict=True):
             args[place] = pair[0]

@@ -8,6 +8,7 @@ import numpy as np
 from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
 from seraplot.backend.matrix import Matrix, total
+from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition, total_weight
 from seraplot.data.source import Source
@@ -151,7 +152,9 @@ def _conditioned(partition: Partition, widen: bool, shift: Array, y_shift: float
     backend, source = partition.backend, partition.source
     if widen and (source.dtype != backend.xp.float64 or shift is not None):
         source = replace(source, dtype=backend.xp.float64, shift=shift)
-    if not (source.is_direct or source.is_streamed) and source.matrix.stored <= _CONVERT_ONCE_ENTRIES:
+    if not (source.is_direct or source.is_streamed) and source.matrix.stored <= min(
+        _CONVERT_ONCE_ENTRIES, workspace() / 64
+    ):
         source = Source(source.whole(), backend, source.dtype)
     if source is partition.source and not y_shift:
         return partition

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from seraplot.backend import memory
 from seraplot.backend.base import Backend, Result
 from seraplot.backend.matrix import Matrix, total
 from seraplot.data.partition import Partition
@@ -39,6 +40,7 @@ class Dataset(ABC):
     is_resident: bool  # whether X is one matrix in the memory of `backend`
     device: str  # where the partitions are computed
     accelerated: bool  # whether that is an accelerator
+    workspace: float  # the budget of a fit on it, in bytes
 
     def traffic(self) -> dict[str, int]:
         """The rounds and bytes exchanged with other processes so far, if there are any."""
@@ -99,8 +101,8 @@ def row_pass(partition: Partition, function: Callable[[Matrix, slice], tuple[Any
 class LocalDataset(Dataset):
     """Partitions in this process, on one backend. Data in memory or in one file is one partition."""
 
-    def __init__(self, *partitions: Partition) -> None:
-        self.partitions = partitions
+    def __init__(self, *partitions: Partition, workspace: float | None = None) -> None:
+        self.partitions, self.workspace = partitions, workspace or memory.workspace()
         source = partitions[0].source
         self.backend, self.device = source.backend, source.backend.name
         self.accelerated = source.backend.accelerated
@@ -130,4 +132,4 @@ class LocalDataset(Dataset):
         return RowState([self.backend.asarray(piece) for piece in pieces])
 
     def derive(self, function: Callable[..., Partition], *args: Any) -> Dataset:
-        return LocalDataset(*self.map(function, *args))
+        return LocalDataset(*self.map(function, *args), workspace=self.workspace)

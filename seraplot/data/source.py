@@ -7,6 +7,7 @@ from typing import Any
 
 from seraplot.backend.base import Array, Backend, Item, Result
 from seraplot.backend.matrix import Dense, Matrix, spans, stacked, total
+from seraplot.backend.memory import workspace
 
 # A CPU chunk stays in cache between the two products of a pass.
 _CACHED_ENTRIES = 2**19
@@ -64,6 +65,8 @@ class Source:
 
     def whole(self) -> Matrix:
         """All of X at once: a copy unless `is_direct`."""
+        if self.is_streamed:  # on the stream that will use it, since it outlives this call
+            return self._convert(self._upload(self.matrix))
         return self.matrix if self.is_direct else stacked(self.over_chunks(lambda X, _: X))
 
     def rmatvec(self, values: Array) -> Array:
@@ -74,12 +77,14 @@ class Source:
     def chunk_rows(self) -> int:
         """How many rows a chunk holds."""
         matrix = self.matrix
-        if self.is_direct and (self.backend.accelerated or matrix.is_sparse):
+        if self.is_direct and (
+            matrix.is_sparse or (self.backend.accelerated and self.backend.is_packed(matrix.array))
+        ):
             return max(1, matrix.n_rows)
         per_row = max(1.0, matrix.stored / max(1, matrix.n_rows))
         if self.backend.accelerated:
             # Two chunks are in flight, beside their converted copies and the state of the fit.
-            return max(1, int(min(_COPIED_ENTRIES, self.backend.free_bytes() / 128) / per_row))
+            return max(1, int(min(_COPIED_ENTRIES, workspace() / 128) / per_row))
         if matrix.is_sparse:
             return max(1, int(max(_CACHED_ENTRIES, 8 * matrix.n_columns) / per_row))
         return max(64, min(_CACHED_ROWS, int(_CACHED_ENTRIES / per_row)))

@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import inspect
 import os
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from types import FunctionType
+from typing import Any, BinaryIO, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -15,14 +17,17 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.validation import check_random_state, validate_data
 
 from seraplot.backend import cuda, devices
+from seraplot.backend.interchange import on_host
 from seraplot.data.conditioning import Origin, prepare
 from seraplot.data.dataset import Dataset
 from seraplot.estimators import parameters, records
 from seraplot.estimators.fitting import Fit
 from seraplot.estimators.outcome import Outcome
 from seraplot.estimators.parameters import Rule
+from seraplot.estimators.precision import suits_single
 from seraplot.estimators.scorer import Finish, Scorer
 from seraplot.inputs import dask_input
+from seraplot.inputs.table import output_count
 from seraplot.inputs.training import Training, training_data
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
@@ -32,13 +37,17 @@ from seraplot.solvers.method import Plan
 from seraplot.solvers.methods.steps import Options
 from seraplot.solvers.problem import Model
 
+Kind = TypeVar("Kind", bound=type)
+
 
 class LinearModel(BaseEstimator):
     _classifies: ClassVar[bool]
     _own_rules: ClassVar[dict[str, Rule]]
     _coef: np.ndarray  # (K, p)
-    _intercept: np.ndarray  # (K,), float64
-    _classes: np.ndarray | None
+    # The defaults are for coefficients that are set by hand.
+    _intercept = np.zeros(1)  # (K,), float64
+    _classes: np.ndarray | None = None
+    _scores_in_single = False
     device: str
     fit_intercept: bool
     max_iter: int
@@ -55,18 +64,19 @@ class LinearModel(BaseEstimator):
 
     @coef_.setter
     def coef_(self, coef: Any) -> None:
-        coef = np.atleast_2d(coef)
+        coef = self._by_hand("coef_", coef, 2)
         self._coef = coef if coef.dtype == np.float32 else coef.astype(float)
 
     @property
     def intercept_(self) -> Any:
         """The intercept: a float, or `(K,)` for more than two classes."""
         self._check_fitted()
-        return float(self._intercept[0]) if len(self._intercept) == 1 else self._exposed(self._intercept)
+        intercept = self._own_scorer().intercept
+        return float(intercept[0]) if len(intercept) == 1 else self._exposed(intercept)
 
     @intercept_.setter
     def intercept_(self, intercept: Any) -> None:
-        self._intercept = np.atleast_1d(intercept).astype(float)
+        self._intercept = self._by_hand("intercept_", intercept, 1).astype(float)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters by name. They are checked at the next fit."""
@@ -74,10 +84,14 @@ class LinearModel(BaseEstimator):
             parameters.refuse_upper_c(params, ValueError)
         return super().set_params(**params)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model to exactly `path`, atomically. `seraplot.load` reads it."""
+    def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
+        """Write the model for `seraplot.load`: to exactly `path`, atomically, or to an open binary file."""
         self._check_fitted()
-        files.write(Path(path), records.to_record(self, dict(vars(self))))
+        record = records.to_record(self, vars(self) | {"_intercept": self._complete_scorer().intercept})
+        if hasattr(path, "write"):
+            files.write_to(cast(BinaryIO, path), record)
+        else:
+            files.write(Path(path), record)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_coef" in self.__dict__
@@ -86,6 +100,17 @@ class LinearModel(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def _by_hand(self, name: str, value: Any, ndim: int) -> np.ndarray:
+        """A copy of `value` on the host. What the last fit showed of its own coefficients no longer holds."""
+        array = np.array(on_host(value), ndmin=ndim)
+        if array.ndim != ndim or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise ValueError(f"{name} must be finite numbers in at most {ndim} dimensions; got {value!r}.")
+        for outdated in ("dual_gap_", "_scores_in_single"):
+            self.__dict__.pop(outdated, None)
+        if name == "coef_":
+            self.n_features_in_ = array.shape[1]
+        return array
 
     # Fitting
 
@@ -97,6 +122,8 @@ class LinearModel(BaseEstimator):
 
     def _check_parameters(self) -> None:
         parameters.check_parameters(self, self._rules())
+        if type(self).__module__.startswith("seraplot."):  # a subclass may have attributes of any name
+            parameters.refuse_ignored(self, self._rules())
 
     def _seed(self) -> int:
         if self.random_state is None or isinstance(self.random_state, np.random.RandomState):
@@ -162,7 +189,12 @@ class LinearModel(BaseEstimator):
                 X, y, sample_weight, self._classifies, device, on_upload, class_weight, classes
             ) as training:
                 known = {"n_features_in_": training.data.n_columns, "device_": training.data.device}
-                return run(training, known | names | {"_classes": training.classes})
+                outcome = run(training, known | names | {"_classes": training.classes})
+                own = outcome.attributes
+                own["_scores_in_single"] = suits_single(
+                    training.data, own["_coef"], own["_intercept"], self._classifies
+                )
+                return outcome
 
         try:
             outcome = attempt(self.device)
@@ -191,13 +223,15 @@ class LinearModel(BaseEstimator):
     def _previous_model(self, training: Training, origin: Origin) -> Model:
         """The fitted model as the start of a fit on `training`."""
         data, backend = training.data, training.data.backend
-        Scorer(type(self).__name__, self._coef, self._intercept).check_width(data.n_columns)
+        (scorer := self._own_scorer()).check_width(data.n_columns)
         if self._classes is not None and not np.array_equal(self._classes, np.asarray(training.classes)):
             raise ValueError(
                 f"warm_start=True needs the classes of the last fit, {self._classes.tolist()}, "
                 f"but y has {np.asarray(training.classes).tolist()}."
             )
-        b = (self._intercept - origin.offset(self._coef)) * self.fit_intercept
+        if len(self._coef) != data.n_outputs:
+            raise ValueError(f"coef_ has {len(self._coef)} rows, but y needs {data.n_outputs}.")
+        b = (scorer.intercept - origin.offset(self._coef)) * self.fit_intercept
         return Model(backend.asarray(self._coef.astype(float)), backend.asarray(b))
 
     # Predicting
@@ -212,9 +246,28 @@ class LinearModel(BaseEstimator):
     def _scorer(self, X: Any) -> Scorer:
         """For X, whose column names it checks."""
         self._check_fitted()
+        self._check_column_names(X)
+        return self._complete_scorer()
+
+    def _check_column_names(self, X: Any) -> None:
         if hasattr(X, "columns") or "feature_names_in_" in self.__dict__:
             validate_data(self, _named(X), reset=False, skip_check_array=True, ensure_2d=False)
-        return Scorer(type(self).__name__, self._coef, self._intercept)
+
+    def _complete_scorer(self) -> Scorer:
+        if self._classifies and self._classes is None:
+            raise NotFittedError(f"This {type(self).__name__} has coef_ but no classes_. Set those too.")
+        return self._own_scorer()
+
+    def _own_scorer(self) -> Scorer:
+        count, intercept = len(self._coef), self._intercept
+        expected = output_count(self._classes) if self._classes is not None or not self._classifies else count
+        if len(intercept) not in (1, count) or count != expected:
+            raise ValueError(
+                f"coef_ has {count} rows and intercept_ {len(intercept)} values, "
+                f"where the model needs {expected} of each."
+            )
+        intercept = intercept if len(intercept) == count else np.repeat(intercept, count)
+        return Scorer(type(self).__name__, self._coef, intercept, self._scores_in_single)
 
     def _predicted(self, X: Any, finish: Finish) -> Any:
         """`finish` of the scores of X, in the form that X came in or that `output_type` asks for."""
@@ -232,6 +285,19 @@ class LinearModel(BaseEstimator):
             return list(
                 client.gather(dask_input.aligned_chunks(client, X, y, sample_weight).each(part, scorer))
             )
+
+
+def naming_its_methods(kind: Kind) -> Kind:
+    """Gives a public class its own copy of each inherited method, since Python's errors name the owner."""
+    for name, method in inspect.getmembers(kind, inspect.isfunction):
+        if not (name.startswith("_") or name in vars(kind)) and method.__module__.startswith("seraplot."):
+            own = FunctionType(
+                method.__code__, method.__globals__, name, method.__defaults__, method.__closure__
+            )
+            own.__kwdefaults__, own.__annotations__ = method.__kwdefaults__, method.__annotations__
+            own.__qualname__, own.__module__ = f"{kind.__name__}.{name}", kind.__module__
+            setattr(kind, name, own)
+    return kind
 
 
 def _as_list(array: np.ndarray) -> Any:

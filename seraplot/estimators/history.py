@@ -5,6 +5,7 @@ import time
 from typing import Any, Self
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_SHOWN = ("gap", "objective", "iteration", "method")  # a narrow terminal cuts off the last
 _ROUND_OFF = 1e-14  # about where `tol=0` ends
 
 
@@ -34,10 +35,7 @@ class History:
         own = {"iteration": len(self.entries) + 1, "time": time.perf_counter() - self._origin}
         self.entries.append(entry := own | figures | own)
         if self._bar is not None:
-            shown = {
-                name: entry[name] for name in ("iteration", "method", "objective", "gap") if name in entry
-            }
-            self._bar.set_postfix(shown, refresh=False)
+            self._bar.set_postfix({name: entry[name] for name in _SHOWN if name in entry}, refresh=False)
             self._bar.update(max(0.0, self._share_done() - self._bar.n))
 
     def __enter__(self) -> Self:

@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
-from seraplot.backend.interchange import moved
+from seraplot.backend.interchange import moved, on_host
 from seraplot.estimators.base import LinearModel
 from seraplot.estimators.scorer import Scorer, class_numbers
 from seraplot.inputs.targets import read_labels, read_numbers, read_weights
@@ -48,11 +48,18 @@ class LinearClassifier(ClassifierMixin, LinearModel):
     def classes_(self) -> Any:
         """The sorted labels. With two, a positive score means `classes_[1]`."""
         self._check_fitted()
+        self._complete_scorer()
         return self._exposed(self._classes)
 
     @classes_.setter
     def classes_(self, classes: Any) -> None:
-        self._classes = np.asarray(classes)
+        self._classes = on_host(classes)
+
+    def _sorted_classes(self) -> np.ndarray | None:
+        """Those of the model, if it has any, for training to go on with."""
+        if self._classes is not None and not (self._classes[:-1] < self._classes[1:]).all():
+            raise ValueError(f"To go on training, classes_ must be sorted, but is {self._classes.tolist()}.")
+        return self._classes
 
     def decision_function(self, X: Any) -> Any:
         """The score `w·x + b` of each row: `(n,)`, or `(n, K)` for more than two classes."""

@@ -95,6 +95,17 @@ RULES = {
     "verbose": Rule("True, False or an integer", lambda value: _FLAG.accepts(value) or _is_count(value, 0)),
     "warm_start": _FLAG,
 }
+_POSING = {
+    "C",
+    "alpha",
+    "c",
+    "class_weight",
+    "early_stopping",
+    "epsilon",
+    "l1_ratio",
+    "multi_class",
+    "penalty",
+}
 OPTIONAL_TOL = _NOT_NEGATIVE.or_none()
 
 
@@ -104,6 +115,16 @@ def check_parameters(estimator: Any, rules: dict[str, Rule]) -> None:
             raise ValueError(
                 f"The {name!r} parameter of {type(estimator).__name__} must be {rule.allowed}; got {value!r}."
             )
+
+
+def refuse_ignored(estimator: Any, rules: dict[str, Rule]) -> None:
+    """An attribute that would pose another problem on another model must not be set in vain."""
+    for name in _POSING.intersection(vars(estimator)).difference(rules):
+        if "c" in rules:
+            refuse_upper_c([name], ValueError)
+        raise ValueError(
+            f"{type(estimator).__name__} has no parameter {name!r}, so setting it would do nothing."
+        )
 
 
 def refuse_upper_c(names: Iterable[str], error: type[Exception]) -> None:

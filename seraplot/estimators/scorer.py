@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from seraplot.backend import memory
 from seraplot.backend.base import Array, Backend
-from seraplot.backend.cpu import CPU
+from seraplot.backend.interchange import locate
 from seraplot.backend.matrix import Matrix
 from seraplot.data.conditioning import check_values
 from seraplot.data.source import Source
@@ -17,8 +18,6 @@ from seraplot.inputs.features import Features, read_features
 
 # Turns scores (K, m) on a backend into predictions, which may be NumPy whatever the backend.
 Finish: TypeAlias = Callable[[Backend, Array], Array]
-# An intercept this large cancels a large offset in X, which float32 sums would not survive.
-_SINGLE_INTERCEPT = 1e3
 
 
 def class_numbers(backend: Backend, scores: Array) -> Array:
@@ -31,6 +30,7 @@ class Scorer:
     name: str  # of the model, for messages
     coef: np.ndarray  # (K, p)
     intercept: np.ndarray  # (K,)
+    is_single: bool  # whether float32 is precise enough for its scores
 
     def check_width(self, n_columns: int) -> None:
         if n_columns != (expected := self.coef.shape[1]):
@@ -55,18 +55,20 @@ class Scorer:
 
     def lazily(self, X: Any, finish: Finish) -> Any:
         """Predictions for a Dask collection, as a Dask array."""
-        self.check_width(dask_input.whole_rows(X).shape[1])
-        dtype = self.coef.dtype if getattr(X, "dtype", None) == np.float32 else float
-        empty = finish(CPU, np.zeros((len(self.coef), 0), dtype))
+        if (X := dask_input.whole_rows(X)).ndim == 2:
+            self.check_width(X.shape[1])
+        is_single = self.is_single and getattr(X, "dtype", None) in (np.float32, np.float16)
+        chunk = locate(X._meta)
+        with (backend := chunk.backend).active():
+            empty = finish(backend, backend.asarray(np.zeros((len(self.coef), 0), "f" if is_single else "d")))
         return dask_input.map_rows(X, functools.partial(self.in_place, finish=finish), empty)
 
     def _predictions(self, features: Features, finish: Finish) -> Array:
         backend, xp = features.matrix.backend, features.matrix.backend.xp
         self.check_width(features.matrix.n_columns)
-        is_single = features.is_single and self.coef.dtype == np.float32
-        is_narrow = is_single and abs(self.intercept).max() < _SINGLE_INTERCEPT
-        source = Source(features.matrix, backend, xp.float32 if is_narrow else xp.float64)
-        with backend.active():
+        is_single = features.is_single and self.is_single
+        source = Source(features.matrix, backend, xp.float32 if is_single else xp.float64)
+        with backend.active(), memory.budget(memory.prediction_workspace(backend)):
             w, b = backend.asarray(self.coef), backend.asarray(self.intercept)[:, None]
 
             def predict(chunk: Matrix, _: slice) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from seraplot.backend.base import Array, Backend
+from seraplot.estimators.base import naming_its_methods
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import OPTIONAL_TOL, one_of
 from seraplot.estimators.sgd_fit import SGD
@@ -25,9 +26,11 @@ def _has_probabilities(model: "SGDClassifier") -> bool:
 
 
 def _by_row(function: Any, loss: str, backend: Backend, scores: Array) -> Array:
-    return function(backend, loss, scores).T
+    # In float32 they would not sum to one closely enough for scikit-learn's metrics.
+    return function(backend, loss, backend.floats(scores)).T
 
 
+@naming_its_methods
 class SGDClassifier(LinearClassifier, SGD):
     """A linear classifier fitted by preconditioned minibatch SGD.
 
@@ -163,7 +166,7 @@ class SGDClassifier(LinearClassifier, SGD):
                 f"class_weight={self.class_weight!r} cannot be used with partial_fit, which does not see "
                 "all the rows at once. Pass a dict of weights."
             )
-        known = self._classes if self.__sklearn_is_fitted__() else None
+        known = self._sorted_classes()
         if classes is None and known is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         if classes is not None:
@@ -191,6 +194,7 @@ class SGDClassifier(LinearClassifier, SGD):
         return classification_loss(self.loss)
 
 
+@naming_its_methods
 class SGDRegressor(LinearRegressor, SGD):
     """A linear regressor fitted by preconditioned minibatch SGD.
 

@@ -83,7 +83,7 @@ class SGD(LinearModel):
             raise TypeError("partial_fit takes chunks that are in memory. Pass a Dask collection to fit.")
         if not self.__sklearn_is_fitted__():
             return self._train(X, y, sample_weight, self._step_stream, classes)
-        self._scorer(X)  # which checks the column names
+        self._check_column_names(X)
         with suppress(NoWeightError):  # rows without weight are dropped rows
             self._train(X, y, sample_weight, self._step_stream, classes)
         return self

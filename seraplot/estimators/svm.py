@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from seraplot.estimators.base import LinearModel
+from seraplot.estimators.base import LinearModel, naming_its_methods
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import explains_upper_c, one_of
 from seraplot.objectives.losses import Loss, classification_loss, regression_loss
@@ -41,6 +41,7 @@ class _SVM(LinearModel):
         return {"C_": float(self.c)}
 
 
+@naming_its_methods
 class LinearSVC(LinearClassifier, _SVM):
     """A linear support vector classifier, solved to a proven gap.
 
@@ -125,6 +126,7 @@ class LinearSVC(LinearClassifier, _SVM):
         return classification_loss(self.loss)
 
 
+@naming_its_methods
 class LinearSVR(LinearRegressor, _SVM):
     """A linear support vector regressor, solved to a proven gap.
 

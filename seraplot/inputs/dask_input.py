@@ -1,5 +1,8 @@
 """Dask arrays and data frames. Dask is imported only once one of its collections has been passed."""
 
+import math
+import os
+import platform
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -13,7 +16,7 @@ from seraplot.backend.matrix import spans
 from seraplot.data.cluster import ClusterDataset
 from seraplot.data.dataset import Dataset
 from seraplot.inputs.table import Table, local_dataset
-from seraplot.inputs.targets import length_message
+from seraplot.inputs.targets import length_message, read_vector
 
 Reader: TypeAlias = Callable[[Any, Any, Any, int], Table]  # X, y, weights and the first row
 
@@ -30,12 +33,15 @@ def in_memory(value: Any) -> Any:
 @contextmanager
 def cluster_client() -> Iterator[Any]:
     """The user's client, or else one that runs on threads of this process for the duration."""
+    import dask
     import distributed
 
-    try:
-        client = distributed.get_client()
-    except ValueError:
-        client = None
+    client = dask.config.get("scheduler", None)
+    if not isinstance(client, distributed.Client):
+        try:
+            client = distributed.get_client()
+        except ValueError:
+            client = None
     if client is not None:
         yield client
         return
@@ -50,6 +56,8 @@ def cluster_client() -> Iterator[Any]:
 
 def whole_rows(X: Any) -> Any:
     """X with each row in one chunk."""
+    if hasattr(X, "to_dask_array") and X.ndim == 1:  # a series, whose cells may be vectors
+        return X
     if X.ndim != 2:
         raise ValueError(f"X must be a 2D array, but is {X.ndim}D with shape {X.shape}.")
     return X if hasattr(X, "columns") or X.numblocks[1] == 1 else X.rechunk({1: -1})
@@ -78,18 +86,16 @@ def _as_array(series: Any) -> Any:
         return series.to_dask_array()
 
 
-def _persisted(values: list[Any]) -> list[Any]:
+def _persisted(client: Any, values: list[Any]) -> list[Any]:
     """X and its vectors, computed together so that steps which they share, such as a shuffle, agree.
 
     Dask computes frames and arrays apart, so an array X takes its vectors as arrays.
     """
-    import dask
-
     if hasattr(values[0], "chunks"):
         values = [_as_array(value) if hasattr(value, "to_dask_array") else value for value in values]
     for mark in ("chunks", "to_dask_array"):
         places = [i for i, value in enumerate(values) if is_collection(value) and hasattr(value, mark)]
-        done = dict(zip(places, dask.persist(*(values[i] for i in places)), strict=True))
+        done = dict(zip(places, client.persist([values[i] for i in places]) if places else [], strict=True))
         values = [done.get(i, value) for i, value in enumerate(values)]
     return values
 
@@ -98,7 +104,7 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
     import dask.array as da
     from distributed import futures_of
 
-    X, y, weights = _persisted([whole_rows(X), y, weights])
+    X, y, weights = _persisted(client, [whole_rows(X), y, weights])
 
     def chunk_futures(collection: Any) -> list[Any]:
         return sorted(futures_of(collection), key=lambda future: future.key[1:])
@@ -117,9 +123,16 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
         if hasattr(vector, "to_dask_array"):
             vector = _as_array(vector)
         elif not is_collection(vector):
-            vector = da.from_array(np.asarray(vector), chunks=-1, name=False)
+            own = read_vector(vector, name, starts[-1])
+            vector = da.from_array(own.backend.to_host(own.values), chunks=-1, name=False)
         if np.isnan(vector.shape[0]):
-            vector = vector.compute_chunk_sizes()
+            vector = client.persist(vector)
+            lengths = client.gather(client.map(len, chunk_futures(vector)))[
+                :: math.prod(vector.numblocks[1:])
+            ]
+            vector = da.Array(
+                vector.dask, vector.name, (tuple(lengths), *vector.chunks[1:]), meta=vector._meta
+            )
         if vector.shape[0] != starts[-1]:
             raise ValueError(length_message(name, starts[-1], vector.shape[0]))
         return chunk_futures(client.persist(vector.rechunk((tuple(sizes), *vector.shape[1:]))))
@@ -142,16 +155,28 @@ class ClusterTables:
         by_worker = defaultdict(list)
         for i, triple in enumerate(triples):
             by_worker[min(holders.get(triple[0].key, ()), default=None)].append(i)
-        members = [
-            own[a:b] for worker, own in by_worker.items() for a, b in spans(len(own), threads.get(worker, 1))
-        ]
-        groups = []
-        for group in members:
+        workers, members = zip(
+            *(
+                (worker, own[a:b])
+                for worker, own in by_worker.items()
+                for a, b in spans(len(own), threads.get(worker, 1))
+            ),
+            strict=True,
+        )
+        # Workers of one machine that see the same GPUs share their memory.
+        devices = client.run(_devices_seen)
+        sharers, groups = Counter(devices.get(worker) for worker in workers), []
+        for worker, group in zip(workers, members, strict=True):
             own, first_rows = [list(triples[i]) for i in group], [self._chunks.first_rows[i] for i in group]
-            groups.append(client.submit(_build, own, first_rows, self._read, classes, device, pure=False))
+            settings = self._read, classes, device, sharers[devices.get(worker)]
+            groups.append(client.submit(_build, own, first_rows, *settings, pure=False))
         return ClusterDataset(
             client, groups, [[triples[i][0] for i in group] for group in members], Counter()
         )
+
+
+def _devices_seen() -> tuple[str, str | None]:
+    return platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
 def _summarise(
@@ -160,15 +185,18 @@ def _summarise(
     return summarise(read(X, y, weights, first_row))
 
 
-def _build(triples: list[Any], first_rows: list[int], read: Reader, classes: Any, device: str) -> Dataset:
+def _build(
+    triples: list[Any], first_rows: list[int], read: Reader, classes: Any, device: str, sharers: int
+) -> Dataset:
     return local_dataset(
         [read(X, y, weights, row) for (X, y, weights), row in zip(triples, first_rows, strict=True)],
         classes,
         device,
+        sharers=sharers,
     )
 
 
-def map_rows(X: Any, function: Callable[[Any], Any], empty: np.ndarray) -> Any:
+def map_rows(X: Any, function: Callable[[Any], Any], empty: Any) -> Any:
     """A lazy Dask array of `function` of each chunk of rows; `empty` is its result for no rows."""
     import dask
     import dask.array as da
@@ -185,5 +213,5 @@ def map_rows(X: Any, function: Callable[[Any], Any], empty: np.ndarray) -> Any:
     return da.concatenate(parts)
 
 
-def _on_rows(block: Any, function: Callable[[Any], Any], empty: np.ndarray) -> Any:
+def _on_rows(block: Any, function: Callable[[Any], Any], empty: Any) -> Any:
     return function(block) if block.shape[0] else empty

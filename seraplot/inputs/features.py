@@ -1,6 +1,7 @@
 """X as users have it, as a matrix where it lies."""
 
 import mmap
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,8 @@ def _host_array(X: Any) -> np.ndarray:
         array = np.asarray(X)
     except ValueError as error:
         raise ValueError(f"X must be a table whose rows all have the same length ({error})") from error
+    if array.dtype == object and array.ndim == 1 and any(np.ndim(cell) for cell in array[:100]):
+        array = _stacked(array)
     if array.dtype != object or array.ndim != 2:
         return array
     for (row, column), value in np.ndenumerate(array):
@@ -71,6 +74,18 @@ def _host_array(X: Any) -> np.ndarray:
             place = f"row {row}, column {column if names is None else names[column]!r}"
             raise ValueError(f"X must hold numbers, but has the text {value!r} at {place}. Encode it.")
     return check_array(array, dtype=float, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+
+
+def _stacked(cells: np.ndarray) -> np.ndarray:
+    """A column of vectors, as embeddings come out of Parquet."""
+    try:
+        return np.array(cells.tolist())
+    except ValueError as error:
+        usual = Counter(map(np.shape, cells)).most_common(1)[0][0]
+        row = next((row for row, cell in enumerate(cells) if np.shape(cell) != usual), 0)
+        raise ValueError(
+            f"X must hold a vector of the same length in each row, but row {row} is not of shape {usual}."
+        ) from error
 
 
 def _check_columns(frame: Any) -> None:

@@ -1,18 +1,16 @@
 """X, y and weights that lie together, on their way to being a partition."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import psutil
 
-from seraplot.backend import devices
+from seraplot.backend import devices, memory
 from seraplot.backend.base import Backend
 from seraplot.backend.cpu import CPU
-from seraplot.backend.devices import Job
 from seraplot.backend.interchange import moved
+from seraplot.backend.memory import Job
 from seraplot.data.dataset import LocalDataset
 from seraplot.data.partition import Partition
 from seraplot.data.source import Source
@@ -79,26 +77,37 @@ def output_count(classes: np.ndarray | None) -> int:
 
 
 def local_dataset(
-    tables: list[Table], classes: np.ndarray | None, device: str, on_upload: Callable[[], None] = lambda: None
+    tables: list[Table],
+    classes: np.ndarray | None,
+    device: str,
+    on_upload: Callable[[], None] = lambda: None,
+    sharers: int = 1,
 ) -> LocalDataset:
-    """The tables as partitions on the device that suits them."""
+    """The tables as partitions on the device that suits them, which `sharers` such data sets share."""
     matrices = [table.features.matrix for table in tables]
     first, stored = matrices[0], sum(matrix.stored for matrix in matrices)
     entry_bytes = (4 if tables[0].features.is_single else 8) + 4 * first.is_sparse
     n_rows = sum(matrix.n_rows for matrix in matrices)
-    job = Job(n_rows, first.n_columns, output_count(classes), stored, stored * entry_bytes, first.is_sparse)
-    backend = devices.select(device, first.backend, job)
+    job = Job(
+        n_rows, first.n_columns, output_count(classes), stored, stored * entry_bytes, first.is_sparse, sharers
+    )
+    backend, is_whole = devices.select(device, first.backend, job), True
     if backend is CPU:
-        _check_memory(job)
-    elif first.backend is CPU:
-        on_upload()
+        workspace = memory.host_workspace(job)
+    else:
+        is_whole = devices.fits_whole(backend, job)
+        uploaded = job.x_bytes * (is_whole and first.backend is not backend)
+        workspace = job.workspace(backend.free_bytes() / sharers - uploaded)
+        if first.backend is CPU:
+            on_upload()
     with backend.active():
-        return LocalDataset(*(_partition(table, classes, backend, job) for table in tables))
+        partitions = [_partition(table, classes, backend, is_whole) for table in tables]
+    return LocalDataset(*partitions, workspace=workspace)
 
 
-def _partition(table: Table, classes: np.ndarray | None, backend: Backend, job: Job) -> Partition:
+def _partition(table: Table, classes: np.ndarray | None, backend: Backend, is_whole: bool) -> Partition:
     features, xp = table.features, backend.xp
-    matrix = devices.place(features.matrix, backend, job)
+    matrix = devices.place(features.matrix, backend, is_whole)
     on_disk = features.on_disk and matrix is features.matrix
     source = Source(matrix, backend, xp.float32 if features.is_single else xp.float64, on_disk=on_disk)
     if isinstance(table.y, Labels):
@@ -110,20 +119,5 @@ def _partition(table: Table, classes: np.ndarray | None, backend: Backend, job: 
     else:
         y = moved(table.y.values, table.y.backend, backend)
     weights = None if table.weights is None else moved(table.weights.values, table.weights.backend, backend)
-    outputs = tuple(range(job.n_outputs)) if job.n_outputs > 1 else ()
+    outputs = tuple(range(count)) if (count := output_count(classes)) > 1 else ()
     return Partition(source, y, weights, outputs, table.first_row)
-
-
-@functools.cache
-def _host_bytes() -> int:
-    return int(psutil.virtual_memory().total)
-
-
-def _check_memory(job: Job) -> None:
-    if job.state_bytes > _host_bytes():
-        model_bytes = job.n_outputs * job.n_columns * 8
-        raise ValueError(
-            f"The fit is too large for memory: {job.n_outputs:,} × {job.n_columns:,} coefficients take "
-            f"{model_bytes / 2**30:,.1f} GiB, and training them on {job.n_rows:,} rows about "
-            f"{job.state_bytes / 2**30:,.1f} GiB, but this machine has {_host_bytes() / 2**30:,.1f} GiB."
-        )

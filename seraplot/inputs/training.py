@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from seraplot.backend import memory
 from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
 from seraplot.data.conditioning import MAX_MAGNITUDE
@@ -76,6 +77,7 @@ def training_data(
             data = local_dataset([table], classes, device, on_upload)
             del table
         stack.enter_context(data.backend.active())
+        stack.enter_context(memory.budget(data.workspace))
         if isinstance(class_weight, str):
             masses, xp = data.sum(class_masses), data.backend.xp
             data = data.derive(_scale_classes, xp.mean(masses) / masses)

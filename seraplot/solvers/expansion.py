@@ -7,6 +7,7 @@ import numpy as np
 
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Matrix
+from seraplot.backend.memory import workspace
 from seraplot.data.dataset import RowState, row_pass, summed
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
@@ -108,7 +109,7 @@ def gram_product(partition: Partition, weights: Array, direction: Model) -> tupl
 
 
 def _copied_share(backend: Backend, stored: int, is_sparse: bool) -> float:
-    entries = min(stored if is_sparse else _COPIED_ENTRIES, backend.free_bytes() / 64)
+    entries = min(stored if is_sparse else _COPIED_ENTRIES, workspace() / 64)
     return min(_COPIED_SHARE, entries / max(1, stored))
 
 

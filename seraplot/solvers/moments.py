@@ -9,6 +9,7 @@ import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
 from seraplot.backend.matrix import Matrix, spans
+from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset, summed
 from seraplot.data.partition import Partition
 
@@ -134,7 +135,7 @@ def _full(partition: Partition, weights: Array, request: Request) -> Moments:
     """
     backend, xp, source = partition.backend, partition.backend.xp, partition.source
     p, quota = source.matrix.n_columns, request.share * partition.n_rows
-    most_entries = min(_GATHERED_ENTRIES[backend.accelerated], backend.free_bytes() / 64)
+    most_entries = min(_GATHERED_ENTRIES[backend.accelerated], workspace() / 64)
     totals, means = xp.sum(weights, axis=1), None
     if not request.is_centred:
         means = backend.zeros((weights.shape[0], p))

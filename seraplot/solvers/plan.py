@@ -3,6 +3,7 @@
 import functools
 from enum import Enum
 
+from seraplot.backend.memory import workspace
 from seraplot.objectives.losses import Piecewise
 from seraplot.solvers.driver import Driver
 from seraplot.solvers.method import Method, Plan, Progress, State
@@ -80,9 +81,10 @@ class _Traits:
         )
 
         is_wide = data.is_sparse or p > _NEWTON_COLUMNS
-        self.suits_sweeps = (
-            has_dual_box and is_hard_for_newton and is_wide and penalty.is_ridge and data.is_resident
-        )
+        # They take a shuffled copy of X, and a GPU copies each block of sparse rows too.
+        entry_bytes = 24 if data.is_sparse else 4 if data.is_single else 8
+        can_copy = data.is_resident and data.stored * entry_bytes <= workspace()
+        self.suits_sweeps = has_dual_box and is_hard_for_newton and is_wide and penalty.is_ridge and can_copy
 
         self.fits_interior = has_dual_box and fits_interior(problem)
         self.is_wide_l1 = not penalty.is_smooth and not suits_full_hessian(data, penalty)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from seraplot.backend.base import TINY, Array
+from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset
 from seraplot.objectives.penalty import Penalty
 from seraplot.solvers.moments import Moments
 
-# A full Hessian is used while the scatter matrices and factors of all outputs cost about a second,
+# A full Hessian is used while the scatter matrix and its factor cost a fraction of a second,
 _FULL_COLUMNS = {False: 1024, True: 4096}  # keyed by Backend.accelerated
-_FULL_ENTRIES = {False: 2**25, True: 2**28}
 # and one scatter matrix takes this many multiplications for each stored entry: the time of a few passes.
 _FLOPS_PER_ENTRY = 150
 # A sample of m rows misjudges a Hessian by about sqrt(p / m).
@@ -34,7 +34,8 @@ def suits_full_hessian(data: Dataset, penalty: Penalty) -> bool:
         and _LEAST_ROWS * p * p > max(_FLOPS_PER_ENTRY * data.stored, 2**24)
     ):
         return False
-    return p <= _FULL_COLUMNS[accelerated] and data.n_outputs * p * p <= _FULL_ENTRIES[accelerated]
+    # Up to eight float64 copies of the stack exist while it is scaled, masked and inverted.
+    return p <= _FULL_COLUMNS[accelerated] and 64 * data.n_outputs * p * p <= workspace() * 0.7
 
 
 def hessian_rows(data: Dataset) -> int:
@@ -42,7 +43,7 @@ def hessian_rows(data: Dataset) -> int:
     p = data.n_columns
     rows = max(_LEAST_ROWS, 3 * p, min(_ROWS_PER_COLUMN * p, _FLOPS_PER_ENTRY * data.stored // (p * p)))
     rows = max(rows, 2 * data.n_rows // (p + 32))  # which takes a tenth of the time of a pass
-    return int(min(rows * (8 if data.accelerated else 1), max(p, data.backend.free_bytes() / (32 * p))))
+    return int(rows * (8 if data.accelerated else 1))
 
 
 class Preconditioner:

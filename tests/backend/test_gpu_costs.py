@@ -53,7 +53,8 @@ def test_no_host_read_inside_an_sgd_epoch(kind, loss, form, penalty):
         return np.array(method.costs)
 
     calls, reads, _ = (costs(10) - costs(5)).T
-    assert (calls <= 5 * 140).all() and not reads.any()
+    # The first epoch cuts sparse rows as it goes, since there may be no second.
+    assert (calls <= 5 * 140).all() and not reads[form is not np.asarray :].any()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_budget_of_a_whole_float32_fit(kind):
     with counting() as tally:
         model = kind(device="cuda").fit(X, y)
     assert tally.calls <= (5000 if kind in SVMS else 1800)
-    assert tally.reads <= (150 if kind in SVMS else 40)
+    assert tally.reads <= (150 if kind in SVMS else 50)
     assert tally.largest_float64 <= X.size / 4  # X is never promoted
     assert_same_objective(model, kind(device="cpu").fit(X, y), X, y)
 

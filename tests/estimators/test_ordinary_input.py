@@ -5,6 +5,7 @@ import enum
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from sklearn.exceptions import DataConversionWarning
@@ -249,3 +250,31 @@ def test_sparse_frame_stays_sparse():
 def test_numpy_scalars_as_parameters():
     model = sp.LinearSVC(c=np.float32(2), max_iter=np.int8(9), fit_intercept=np.True_)
     assert model.fit(*problem(sp.LinearSVC)).C_ == 2
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda X: pd.Series(list(X)),
+        lambda X: pd.Series(list(X), index=np.arange(len(X))[::-1]).to_numpy(),
+        lambda X: pd.Series(list(X), dtype=pd.ArrowDtype(pa.list_(pa.float32()))),
+        lambda X: pl.Series(list(X), dtype=pl.List(pl.Float32)),
+        lambda X: pl.Series(X),
+        lambda X: pa.array(list(X)),
+    ],
+)
+def test_column_of_vectors(form):
+    X, y = problem(sp.LinearSVC)
+    X = X.astype(np.float32)
+    model, expected = sp.LinearSVC().fit(form(X), y), sp.LinearSVC().fit(X, y)
+    np.testing.assert_array_equal(model.coef_, expected.coef_, strict=True)
+    np.testing.assert_array_equal(model.predict(form(X)), expected.predict(X))
+
+
+@pytest.mark.parametrize("cell", [None, np.nan, [1.0]])
+@pytest.mark.parametrize("row", [0, 2])
+def test_column_of_vectors_with_a_bad_cell(cell, row):
+    cells = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]]
+    cells[row] = cell
+    with pytest.raises(ValueError, match=f"same length.*row {row} "):
+        sp.LinearSVC().fit(pd.Series(cells), [0, 1, 0, 1])

@@ -1,9 +1,12 @@
 import datetime
 import decimal
+import gzip
 import io
 import json
 import os
 import pickle
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -219,3 +222,46 @@ def test_save_keeps_links_and_permissions(saved):
         and isinstance(sp.load(saved), sp.LinearSVR)
         and saved.stat().st_mode & 0o777 == 0o600
     )
+
+
+@pytest.mark.parametrize("opener", [open, gzip.open])
+@pytest.mark.parametrize("header", [b"", b"a header of the user's"])
+def test_open_binary_files(opener, header, saved):
+    model, path = sp.load(saved), saved.with_name("other")
+    with opener(path, "wb") as file:
+        file.write(header)
+        model.save(file)
+        assert not file.closed
+    with opener(path, "rb") as file:
+        file.read(len(header))
+        np.testing.assert_array_equal(sp.load(file).coef_, model.coef_)
+
+
+def test_pipes_and_buffers(saved):
+    model, buffer = sp.load(saved), io.BytesIO()
+    with open((ends := os.pipe())[0], "rb") as reader:
+        with open(ends[1], "wb") as writer:
+            model.save(writer)
+        sp.load(reader).save(buffer)
+    saved.write_bytes(buffer.getvalue())
+    np.testing.assert_array_equal(sp.load(saved).coef_, model.coef_)
+    with pytest.raises(ValueError, match="followed by another"):
+        sp.load(io.BytesIO(2 * buffer.getvalue()))
+    for call in (model.save, sp.load):
+        with pytest.raises(TypeError, match="binary"):
+            call(io.StringIO())
+
+
+def test_next_save_removes_what_a_killed_one_left(saved):
+    code = "import os, sys, seraplot as sp; os.fsync = lambda _: os._exit(9);"
+    code += "sp.load(sys.argv[1]).save(sys.argv[1])"
+    assert subprocess.call([sys.executable, "-c", code, saved]) == 9
+    (left,) = saved.parent.glob(".*.tmp")
+    machine, pid = left.name.split("-")[1:3]
+    running = left.with_name(left.name.replace(f"-{pid}-", f"-{os.getpid()}-"))
+    elsewhere, idle = (left.with_name(left.name.replace(machine, other)) for other in ("0" * 8, "1" * 8))
+    for path in (running, elsewhere, idle):
+        path.touch()
+    os.utime(idle, (0, 0))
+    sp.load(saved).save(saved)
+    assert set(saved.parent.iterdir()) == {saved, running, elsewhere}

@@ -1,5 +1,7 @@
 import os
+import warnings
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -8,7 +10,16 @@ import pytest
 import scipy.sparse
 from distributed import Client
 from sklearn.base import clone
-from support import CLASSIFIERS, ESTIMATORS, SGDS, SVM_LOSSES, assert_same_objective, problem
+from support import (
+    CLASSIFIERS,
+    ESTIMATORS,
+    SGDS,
+    SVM_LOSSES,
+    FakeGpu,
+    assert_same_objective,
+    install_gpus,
+    problem,
+)
 
 import seraplot as sp
 from seraplot.data.cluster import ClusterDataset
@@ -150,3 +161,65 @@ def test_frames_and_arrays_mix(kinds, client):
     assert_same_objective(sp.LinearSVR().fit(*lazy), sp.LinearSVR().fit(X, y, weights), X, y, weights)
     with pytest.raises(TypeError, match="partial_fit takes chunks that are in memory"):
         sp.SGDRegressor().partial_fit(*lazy)
+
+
+@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+@pytest.mark.parametrize("is_lazy_y", [False, True])
+def test_configured_scheduler(scheduler, is_lazy_y, client):
+    X, y = problem(sp.LinearSVR, n=2000)
+    kept = da.from_array(y, 500) > -1
+    lazy, rows = da.from_array(X, (500, -1))[kept], y > -1
+    targets = da.from_array(y, 500)[kept] if is_lazy_y else y[rows]
+    with warnings.catch_warnings(action="ignore", category=UserWarning), dask.config.set(scheduler=scheduler):
+        model = sp.LinearSVR().fit(lazy, targets)
+        assert model.score(lazy, targets) == pytest.approx(model.score(X[rows], y[rows]))
+        np.testing.assert_allclose(model.predict(lazy).compute(), model.predict(X[rows]))
+    assert_same_objective(model, sp.LinearSVR().fit(X[rows], y[rows]), X[rows], y[rows])
+
+
+def test_labels_and_weights_of_any_library(place, client):
+    X, y = problem(sp.LinearSVC, n=2000)
+    lazy, weights = da.from_array(X, (500, -1)), np.linspace(1, 2, len(y))
+    model = sp.LinearSVC(device="cpu").fit(lazy, place(y), place(weights))
+    assert_same_objective(model, sp.LinearSVC().fit(X, y, weights), X, y, weights)
+    assert model.score(lazy, place(y), place(weights)) == pytest.approx(model.score(X, y, weights))
+
+
+@pytest.mark.parametrize("labels", [np.arange(2), np.array(["a", "b"])], ids=["numbers", "text"])
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_lazy_predictions_of_real_gpu_chunks_say_what_they_are(labels, offset, cupy):
+    X, y = problem(sp.LinearSVC, n=1000)
+    X = (X + offset).astype(np.float32)
+    model, lazy = (
+        sp.SGDClassifier(loss="log_loss").fit(X, labels[y]),
+        da.from_array(cupy.asarray(X), (300, -1)),
+    )
+    for method in (model.predict, model.decision_function, model.predict_proba):
+        result = method(lazy).compute(scheduler="sync")
+        assert (type(result), result.dtype) == (type(method(lazy)._meta), method(lazy).dtype)
+        assert isinstance(result, cupy.ndarray) == (result.dtype.kind != "U")
+
+
+def test_series_of_vectors(client):
+    X, y = problem(sp.LinearSVC, n=2000)
+    with dask.config.set({"dataframe.convert-string": False}):
+        lazy = dd.from_pandas(pd.DataFrame({"vector": list(X), "label": y}), npartitions=3)
+        model = sp.LinearSVC().fit(lazy.vector, lazy.label)
+        np.testing.assert_array_equal(model.predict(lazy.vector).compute(), model.predict(X))
+    assert_same_objective(model, sp.LinearSVC().fit(X, y), X, y)
+
+
+def test_threads_that_share_a_gpu_share_its_memory(monkeypatch):
+    X, y = problem(sp.LinearSVC, n=4000)
+    install_gpus(monkeypatch, FakeGpu(free=3 * 2**26))
+    local = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    own = {
+        "processes": False,
+        "n_workers": 1,
+        "threads_per_worker": 4,
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with Client(set_as_default=False, **local, **own) as client, dask.config.set(scheduler=client):
+        assert sp.LinearSVC(device="cuda").fit(da.from_array(X, (2000, -1)), y).device_ == "cuda:0"
+        with pytest.raises(MemoryError, match="too full"):
+            sp.LinearSVC(device="cuda").fit(da.from_array(X, (1000, -1)), y)

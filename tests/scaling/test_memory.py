@@ -1,14 +1,30 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 import scipy.sparse
-from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, FakeGpu, assert_same_objective, install_gpus, problem
+from sklearn.base import clone
+from support import (
+    ESTIMATORS,
+    SGD_LOSSES,
+    SVM_LOSSES,
+    FakeGpu,
+    assert_same_objective,
+    host,
+    install_gpus,
+    methods_of,
+    problem,
+)
 
 import seraplot as sp
 from benchmarks.measure import peak_bytes
-from seraplot.backend import devices
+from seraplot.backend import devices, memory
+from seraplot.backend.cpu import CPU
+from seraplot.backend.matrix import Dense
 from seraplot.backend.threads import prefetched
+from seraplot.data.source import Source
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +66,7 @@ def test_data_larger_than_the_device_is_streamed(kind, monkeypatch):
     X, y = X[np.argsort(y)], np.sort(y)
     gpu = FakeGpu(free=X.nbytes / 2)
     install_gpus(monkeypatch, gpu)
-    monkeypatch.setattr(devices, "_WORKSPACE", 0)
+    monkeypatch.setattr(memory, "LEAST_WORKSPACE", 2**20)
     model = kind(device="cuda").fit(X, y)
     assert model.device_ == "cuda:0"
     assert max(gpu.uploads) <= gpu.free / 3 and sum(gpu.uploads) > 2 * X.nbytes
@@ -78,3 +94,102 @@ def test_wide_memory_map(tmp_path):
     for model in (sp.LinearSVC(), sp.LinearSVC(loss="squared_hinge"), sp.SGDClassifier()):
         mapped = type(model)(**model.get_params()).fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y)
         assert_same_objective(mapped, model.fit(X, y), X, y)
+
+
+def stated_bytes(X, outputs):
+    """What docs/gpu.md says that a fit needs beside X."""
+    return 64 * X.shape[0] + outputs * (96 * X.shape[0] + 128 * X.shape[1]) + 2**26
+
+
+MEMORY_CASES = {
+    "sparse classes": ((5000, 1000, 8, 0.02), scipy.sparse.csr_array),
+    "many rows": ((400_000, 4, 5, 1), np.asarray),
+    "hessians": ((3000, 600, 6, 1), np.asarray),
+    "fortran": ((100_000, 150, 2, 1), np.asfortranarray),
+}
+
+
+@pytest.mark.parametrize("case", MEMORY_CASES)
+@pytest.mark.parametrize(
+    "model",
+    [
+        sp.LinearSVC(c=0.01),
+        sp.SGDClassifier(alpha=1e-2),
+        sp.SGDClassifier(loss="log_loss", alpha=1e-2, penalty="l1"),
+    ],
+    ids=str,
+)
+def test_real_gpu_fit_and_checkpoint_stay_within_the_stated_memory(case, model, cupy):
+    import cupyx.scipy.sparse
+
+    shape, form = MEMORY_CASES[case]
+    X, y = problem(sp.LinearSVC, *shape)
+    X, pool = form(X.astype(np.float32)), cupy.get_default_memory_pool()
+    placed = cupyx.scipy.sparse.csr_matrix(X) if scipy.sparse.issparse(X) else cupy.asarray(X)
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + stated_bytes(X, shape[2] if shape[2] > 2 else 1))
+    try:
+        fitted = clone(model).fit(placed, y, checkpoint_id="run")
+    finally:
+        pool.set_limit(0)
+    assert fitted.device_.startswith("cuda") and fitted.dual_gap_ <= fitted.tol
+
+
+@pytest.mark.parametrize("case", MEMORY_CASES)
+@pytest.mark.parametrize("kind", [sp.LinearSVC, sp.SGDClassifier])
+def test_cpu_fit_keeps_to_the_same_budget(case, kind, monkeypatch):
+    shape, form = MEMORY_CASES[case]
+    X, y = problem(kind, *shape)
+    X, model = form(X), kind(**({"c": 0.01} if kind is sp.LinearSVC else {"alpha": 1e-2}), device="cpu")
+    allowed = stated_bytes(X, shape[2] if shape[2] > 2 else 1)
+    monkeypatch.setattr(memory, "_host_limits", lambda: [(allowed, "the test")])
+    assert peak_bytes(lambda: model.fit(X, y, checkpoint_id="run")) <= allowed
+
+
+def test_working_sets_of_many_classes_are_not_all_held_at_once(monkeypatch):
+    rng = np.random.default_rng(0)
+    y = rng.integers(24, size=60_000)
+    X = 0.3 * rng.standard_normal((24, 100))[y] + rng.standard_normal((len(y), 100))
+    allowed, model = stated_bytes(X, 24) + 2**28, sp.LinearSVC(c=0.01, device="cpu")
+    monkeypatch.setattr(memory, "_host_limits", lambda: [(allowed, "the test")])
+    assert peak_bytes(lambda: model.fit(X, y)) <= allowed and "working set" in methods_of(model)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
+@pytest.mark.parametrize(("limit", "flag"), [("RLIMIT_AS", "-v"), ("RLIMIT_DATA", "-d")])
+def test_job_beyond_ulimit_is_refused_at_once(limit, flag):
+    code = f"""
+import resource, psutil, numpy as np, seraplot as sp
+resource.setrlimit(resource.{limit}, (psutil.Process().memory_info().vms + 2**30, resource.RLIM_INFINITY))
+X = np.random.default_rng(0).normal(size=(200_000, 2))
+assert sp.LinearSVC().fit(X, X[:, 0] > 0).dual_gap_ <= 1e-4
+sp.LinearSVC().fit(X, np.arange(len(X)) % 300)
+"""
+    errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "ValueError: The fit is too large for memory" in errors and f"ulimit {flag}" in errors
+
+
+@pytest.mark.parametrize(
+    ("entry", "limits"),
+    [
+        ("0::/", {"memory.max": 2**30}),
+        ("0::/job/step", {"job/memory.max": 2**30, "job/step/memory.max": "max"}),
+        ("4:memory:/hidden/from/the/container", {"memory/memory.limit_in_bytes": 2**30}),
+    ],
+)
+def test_job_beyond_the_containers_limit_is_refused(entry, limits, tmp_path, monkeypatch):
+    for name, text in {"own": f"1:cpu:/other\n{entry}", **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_container_limit", memory._container_limit.__wrapped__)
+    with pytest.raises(ValueError, match="too large for memory.*container's limit"):
+        sp.LinearSVC(device="cpu").fit(np.zeros((100_000, 1)), np.arange(100_000) % 150)
+
+
+def test_streamed_chunk_that_outlives_its_pass_does_not_use_the_upload_stream(monkeypatch):
+    gpu = FakeGpu()
+    monkeypatch.setattr(gpu, "streamed", None)
+    source = Source(Dense(np.eye(3), CPU), gpu, gpu.xp.float64)
+    np.testing.assert_array_equal(host(source.whole().array), np.eye(3))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Matrix, stacked
+from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset, LocalDataset
 from seraplot.data.partition import Partition
 from seraplot.data.source import Source, joined
@@ -44,7 +45,7 @@ def gatherable_rows(data: Dataset) -> float:
     entries = max(
         _GATHERED_ENTRIES[data.backend.accelerated], share if data.is_resident else min(share, _MOST_GATHERED)
     )
-    return data.n_rows * min(1.0, min(entries, data.backend.free_bytes() / 64) / max(1, data.stored))
+    return data.n_rows * min(1.0, min(entries, workspace() / 48) / max(1, data.stored))
 
 
 def sample_rows(data: Dataset) -> float:

@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
+from seraplot.backend.memory import workspace
 from seraplot.data.dataset import RowState
 from seraplot.objectives.losses import Piecewise
 from seraplot.solvers.feasibility import beyond_round_off
@@ -18,7 +19,7 @@ from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, State, S
 from seraplot.solvers.methods.resident import resident_partition, row_costs
 from seraplot.solvers.problem import EPS, Model, Problem
 
-_MOST_ENTRIES, _LARGEST_SYSTEM = {False: 2**27, True: 2**30}, 4096  # keyed by Backend.accelerated
+_LARGEST_SYSTEM = 4096
 _TO_BOUNDARY = 0.99
 # A solve takes about this many steps, which do this many multiplications while a pass reads one entry.
 _USUAL_STEPS, _FLOPS_PER_PASS = 20, 50
@@ -62,9 +63,10 @@ class Interior(Method):
 def fits_interior(problem: Problem) -> bool:
     """Whether there is room for a dense copy of the rows, and for a weighted one for each output."""
     data, size = problem.data, system_size(problem)
-    entries = max(data.n_rows, size) * (data.n_columns + size * data.n_outputs)
-    room = min(_MOST_ENTRIES[data.backend.accelerated], data.backend.free_bytes() / 24)
-    return data.is_resident and size <= _LARGEST_SYSTEM and entries <= room
+    n, p, count = data.n_rows, data.n_columns, data.n_outputs
+    # Copies of the rows that become A; each output's weighted rows and system; vectors over its variables.
+    entries = 3 * n * p + count * (3 * (n + 2 * size) * size + 50 * (2 * n + p))
+    return data.is_resident and size <= _LARGEST_SYSTEM and 8 * entries <= 0.7 * workspace()
 
 
 def system_size(problem: Problem) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Dense, Matrix, spans
+from seraplot.backend.memory import workspace
 from seraplot.data.batches import is_mixed
 from seraplot.solvers.methods.resident import resident_partition, row_costs
 from seraplot.solvers.problem import Problem
@@ -52,7 +53,7 @@ def arrange(problem: Problem) -> Layout:
     if not is_mixed(backend, partition.y, max(1, m // 16)):
         order = backend.asarray(np.random.default_rng(problem.seed).permutation(m))
         X, costs = X.take(order), xp.take(costs, order)
-    if not X.is_sparse and m * p <= min(_COPIED_ENTRIES, backend.free_bytes() / 32):
+    if not X.is_sparse and m * p <= min(_COPIED_ENTRIES, workspace() / 32):
         if p <= min(m, _ROTATED_COLUMNS):
             basis = xp.linalg.eigh(X.rows(0, min(m, max(2000, 10 * p))).scatter(None, mean))[1]
         # A sweep's time is that of reading X, and the certificate has the last word on its precision.

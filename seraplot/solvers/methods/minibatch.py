@@ -11,6 +11,7 @@ import numpy as np
 
 from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Csr, Matrix
+from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset, summed
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
@@ -41,11 +42,7 @@ def default_batch_size(data: Dataset) -> int:
         int(8 * data.n_columns / per_row),
     )
     # A batch stays in a CPU's cache between its products, and two fit beside the rest on a device.
-    entries = (
-        data.backend.free_bytes() / 128
-        if data.accelerated
-        else max(2**19, 8 * data.n_columns, 1024 * per_row)
-    )
+    entries = workspace() / 128 if data.accelerated else max(2**19, 8 * data.n_columns, 1024 * per_row)
     return int(max(1, min(size, entries / per_row, n_rows)))
 
 

@@ -5,13 +5,15 @@ weighted mean, as one heavy row (Portnoy and Koenker 1997). By Jensen's inequali
 objective, so a bound on the small problem is a bound on the whole, and it is tight once no row changes piece.
 """
 
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from seraplot.backend.base import TINY, Array
-from seraplot.backend.matrix import Matrix
+from seraplot.backend.matrix import Matrix, spans
 from seraplot.data.dataset import summed
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
@@ -45,31 +47,46 @@ class WorkingSet(Method):
                 data.apply(_either, where, scores, other),
             )
         sizes = _sizes(problem, start)
-        pieces = data.map(_working_sets, problem.loss, scores, other, (sizes / data.n_rows).tolist())
-        typical = problem.residual_size(start.objective)
-
-        def solve(k: int) -> tuple[Progress, float]:
-            rows, distances = zip(*(piece[k] for piece in pieces), strict=True)
-            small = problem.on_rows(dataset_of(backend, rows), problem.floor[k : k + 1])
-            model, share = (
-                Model(start.best.w[k : k + 1, :], start.best.b[k : k + 1]),
-                small.data.n_rows / data.n_rows,
-            )
-            width = np.array([min(max(0.5 * max(distances), 1e-3 * typical[k]), typical[k])])
-            # Its last iteration may take a step's passes beyond the limit.
-            found, passes = self.solve(
-                small, model, {"width": width}, 0.25 * goal[k], STEP_PASSES * (1 / share - 1)
-            )
-            return found, passes * share
-
-        is_large = sizes.max() * data.stored / data.n_rows >= THREADED_ENTRIES
-        found, passes = zip(*(backend.map if is_large else map)(solve, range(len(goal))), strict=True)
+        solved: list[tuple[Progress, float]] = []
+        entries = sizes.max() * data.stored / data.n_rows  # of a working set
+        # Outputs share a pass over X for as many working sets as may be held at once.
+        together = max(backend.threads(), int(2 * gatherable_rows(data) / sizes.max()))
+        for first, stop in spans(len(goal), math.ceil(len(goal) / together)):
+            shares = (sizes[first:stop] / data.n_rows).tolist()
+            pieces = data.map(_working_sets, problem.loss, scores, other, first, shares)
+            tasks = list(enumerate(zip(*pieces, strict=True), first))
+            solve = functools.partial(self._solved, problem, start, goal)
+            solved += (backend.map if entries >= THREADED_ENTRIES else map)(solve, tasks)
+            del pieces, tasks
+        found, passes = zip(*solved, strict=True)
         problem.work.passes += 1 + sum(passes) / len(passes)
         model = Model(xp.concat([own.best.w for own in found]), xp.concat([own.best.b for own in found]))
         bound = Bound(*np.concatenate([(own.bound.value, own.bound.dual_norm) for own in found], axis=1))
         return Step(
             model, start.state | {"scores": scores, "sizes": sizes, "objective": start.objective}, bound=bound
         )
+
+    def _solved(
+        self,
+        problem: Problem,
+        start: Progress,
+        goal: np.ndarray,
+        task: tuple[int, Sequence[tuple[Rows, float]]],
+    ) -> tuple[Progress, float]:
+        """One output's working set, from each partition's piece, and the passes over X that it is worth."""
+        k, (rows, distances) = task[0], zip(*task[1], strict=True)
+        small = problem.on_rows(dataset_of(problem.backend, rows), problem.floor[k : k + 1])
+        model, share = (
+            Model(start.best.w[k : k + 1, :], start.best.b[k : k + 1]),
+            small.data.n_rows / problem.data.n_rows,
+        )
+        typical = problem.residual_size(start.objective)[k]
+        width = np.array([min(max(0.5 * max(distances), 1e-3 * typical), typical)])
+        # Its last iteration may take a step's passes beyond the limit.
+        found, passes = self.solve(
+            small, model, {"width": width}, 0.25 * goal[k], STEP_PASSES * (1 / share - 1)
+        )
+        return replace(found, state={}, scores=None), passes * share
 
     def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray:
         data, sizes = problem.data, _sizes(problem, progress)
@@ -119,10 +136,12 @@ def _nearest_rows(
 
 
 def _working_sets(
-    partition: Partition, loss: Piecewise, scores: Array, earlier: Array, shares: list[float]
+    partition: Partition, loss: Piecewise, scores: Array, earlier: Array, first: int, shares: list[float]
 ) -> list[tuple[Rows, float]]:
-    """For each output: the nearest rows and the mean of each piece, and how far from a kink they go."""
+    """For each output from `first`: the nearest rows, each piece's mean, and their reach from a kink."""
     backend, xp, count = partition.backend, partition.backend.xp, len(shares)
+    partition, own = partition.of_outputs(list(range(first, first + count))), slice(first, first + count)
+    scores, earlier = scores[own, :], None if earlier is None else earlier[own, :]
     chosen, distances = _nearest_rows(partition, loss, scores, earlier, shares)
     everyone = xp.ones_like(partition.y, dtype=xp.bool)
     rests = backend.stack([backend.put(everyone, rows, rows < 0) for rows in chosen])
