@@ -23,8 +23,9 @@ _inside_task = contextvars.ContextVar("inside_task", default=False)
 
 
 @functools.cache
-def _blas_libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+def _blas_libraries(is_per_thread: bool) -> list[Any]:
+    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    return [library for library in found if _is_per_thread(library) == is_per_thread]
 
 
 def _is_per_thread(library: Any) -> bool:
@@ -38,13 +39,14 @@ def _is_per_thread(library: Any) -> bool:
 
 def _limit(is_per_thread: bool, counts: list[int] | None = None) -> list[int]:
     """Set the limits of one kind of library, by default to 1, and return what they were."""
-    libraries = [library for library in _blas_libraries() if _is_per_thread(library) == is_per_thread]
+    if not (libraries := _blas_libraries(is_per_thread)):
+        return []
     before = [library.get_num_threads() for library in libraries]
+    # threadpoolctl obeys only the first thread that set a shared OpenBLAS, until that claim is cleared.
+    OpenBLASController.clear_controlling_thread(force=True)
     for library, count in zip(libraries, counts or [1] * len(libraries), strict=True):
-        # threadpoolctl obeys only the first thread that set a shared OpenBLAS, until that claim is cleared.
-        OpenBLASController.clear_controlling_thread(force=True)
         library.set_num_threads(count)
-        OpenBLASController.clear_controlling_thread()
+    OpenBLASController.clear_controlling_thread()
     return before
 
 

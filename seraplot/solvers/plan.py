@@ -22,7 +22,7 @@ from seraplot.solvers.problem import THREADED_ENTRIES, Model, Problem
 # The interior point comes first for so few multiplications in a step (keyed by Backend.accelerated),
 # and on a CPU so few rows.
 _INTERIOR_WORK, _INTERIOR_ROWS = {False: 2**20, True: 2**37}, 1200
-# Under L1 it replaces the primal-dual method where it takes the time of fewer passes than this.
+# Under L1 it comes before the primal-dual method where it takes the time of fewer passes than this.
 _CHEAP_INTERIOR = 1000
 # Newton's systems are cheap for so few dense columns.
 _NEWTON_COLUMNS = 256
@@ -58,7 +58,7 @@ def plan_for(
         (PrimalDual(), it.suits_primal_dual and it.is_sharp and problem.penalty.is_strongly_convex),
         (Newton(is_separate=it.suits_threads), True),
         # What follows is for the problems that those stall on.
-        (PrimalDual(), it.suits_primal_dual),
+        (PrimalDual(), it.fits_primal_dual),
         (Interior(), it.fits_interior),
         (Interior(is_refined=True), it.fits_interior),
         (Newton(), True),
@@ -89,7 +89,8 @@ class _Traits:
         self.fits_interior = has_dual_box and fits_interior(problem)
         self.is_wide_l1 = not penalty.is_smooth and not suits_full_hessian(data, penalty)
         has_cheap_interior = self.fits_interior and Interior().entry_passes(problem) < _CHEAP_INTERIOR
-        self.suits_primal_dual = has_dual_box and self.is_wide_l1 and not has_cheap_interior
+        self.fits_primal_dual = has_dual_box and self.is_wide_l1
+        self.suits_primal_dual = self.fits_primal_dual and not has_cheap_interior
 
         # Where the rows are elsewhere, even a working set of them all saves the rounds of other methods.
         most = min(n / 3 if data.is_resident else n, gatherable_rows(data))

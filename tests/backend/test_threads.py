@@ -95,7 +95,9 @@ class Mkl(threading.local):
 
 def test_limits_that_belong_to_a_thread_are_held_on_each(monkeypatch):
     library, together = Mkl(), threading.Barrier(2, timeout=10)
-    monkeypatch.setattr(threads, "_blas_libraries", lambda: [library])
+    monkeypatch.setattr(
+        threads, "_blas_libraries", lambda own: [library] * (threads._is_per_thread(library) == own)
+    )
     monkeypatch.setattr(threads, "own_threads", threads._Threads())
 
     def counts():

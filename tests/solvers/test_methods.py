@@ -75,6 +75,18 @@ def test_wide_sparse_l1_matches_the_linear_programme(kind, loss, fit_intercept, 
     assert (model.coef_ == 0).mean() > 0.6
 
 
+@pytest.mark.parametrize(("kind", "loss"), KINKED)
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("decades", [0, 4])
+@pytest.mark.parametrize("is_refined", [False, True])
+def test_interior_point_on_wide_l1_in_mixed_units(kind, loss, fit_intercept, decades, is_refined, place):
+    X, y = problem(kind, n=30, p=150, classes=3)
+    X = X * 10 ** np.random.default_rng(0).uniform(-decades, decades, X.shape[1])
+    model = kind(loss=loss, penalty="l1", alpha=1e-2, fit_intercept=fit_intercept)
+    assert_proven(fit_by([Interior(is_refined)], model, place(X), y), X, y)
+    assert ((model.coef_ != 0).sum(axis=-1) <= len(X)).all()  # a vertex of the linear programme
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_primal_dual_with_constant_empty_and_offset_columns(dtype):
     X, y = problem(sp.SGDClassifier, n=100, p=700)

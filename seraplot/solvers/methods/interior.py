@@ -1,12 +1,12 @@
 """A primal-dual interior-point method with Mehrotra's predictor and corrector, on a dense copy of the rows.
 
-A step costs `rows · p²` whatever the scale of the data, and 10 to 40 steps suffice. Every step has the
-same shapes and no branch, so all outputs step as one stack. An L1 penalty is p more dual variables.
+A step costs `n · p · min(n, p)` whatever the scale of the data, and 10 to 40 steps suffice. Every step has
+the same shapes and no branch, so all outputs step as one stack. An L1 penalty is p more dual variables.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -28,6 +28,9 @@ _REFINEMENTS, _REFINED_CENTRING = 2, 0.2
 # A coefficient is headed for zero while its dual variable is this share of its box from both ends.
 _INSIDE = 5e-3
 
+# From a right-hand side: the step in x, how far it lowers each violation, and how far each dual variable.
+_Solve: TypeAlias = Callable[[Array], tuple[Array, Array, Array]]
+
 
 @dataclass(frozen=True)
 class Interior(Method):
@@ -48,13 +51,8 @@ class Interior(Method):
     def entry_passes(self, problem: Problem) -> float:
         data = problem.data
         size = system_size(problem)
-        return max(
-            STEP_PASSES,
-            _USUAL_STEPS
-            * (data.n_rows + size)
-            * size**2
-            / (_FLOPS_PER_PASS * (data.stored + 10 * data.n_rows)),
-        )
+        flops = _USUAL_STEPS * (_terms_summed(problem) + size) * size**2
+        return max(STEP_PASSES, flops / (_FLOPS_PER_PASS * (data.stored + 10 * data.n_rows)))
 
     def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray | bool:
         return progress.state.get("is_exhausted", False)
@@ -65,14 +63,18 @@ def fits_interior(problem: Problem) -> bool:
     data, size = problem.data, system_size(problem)
     n, p, count = data.n_rows, data.n_columns, data.n_outputs
     # Copies of the rows that become A; each output's weighted rows and system; vectors over its variables.
-    entries = 3 * n * p + count * (3 * (n + 2 * size) * size + 50 * (2 * n + p))
+    entries = 3 * n * p + count * (3 * (_terms_summed(problem) + 2 * size) * size + 50 * (2 * n + p))
     return data.is_resident and size <= _LARGEST_SYSTEM and 8 * entries <= 0.7 * workspace()
 
 
 def system_size(problem: Problem) -> int:
-    """Under a smooth penalty, w lies in the span of the rows."""
+    return min(problem.data.n_rows, problem.data.n_columns)
+
+
+def _terms_summed(problem: Problem) -> int:
+    """In each entry of a system. Under a smooth penalty, wide rows are first reduced to their own span."""
     data = problem.data
-    return min(data.n_rows, data.n_columns) if problem.penalty.is_smooth else data.n_columns
+    return data.n_rows if problem.penalty.is_smooth else max(data.n_rows, data.n_columns)
 
 
 class _Point:
@@ -94,7 +96,7 @@ class _Point:
             rows -= (mean := self.costs @ rows / problem.total_cost)
             self.mean = first + mean
         rows = rows.T
-        if system_size(problem) < rows.shape[0]:
+        if penalty.is_smooth and system_size(problem) < rows.shape[0]:
             # With no penalty, units mean nothing, and small columns must not be lost beside large ones.
             lengths = xp.sqrt(backend.dots(rows, rows))[:, None]
             units = 1.0 if penalty.is_ridge else xp.where(lengths > 0.0, lengths, 1.0)
@@ -104,12 +106,10 @@ class _Point:
         self.A = backend.zeros((p + 1, m))
         self.A[:p, :], self.A[p, :] = rows, float(problem.fit_intercept)
         self.curvature = backend.asarray([penalty.curvature] * p + [0.0])
-        self.eye, self.sides = backend.eye(p + 1), backend.asarray([[[1.0]], [[-1.0]]])
-        self.ridge = self.eye * self.curvature
+        self.eye, self.sides = backend.eye(m if m < p else p + 1), backend.asarray([[[1.0]], [[-1.0]]])
+        self.ridge = self.curvature[None, :]
         if not (problem.fit_intercept and penalty.is_strongly_convex):  # an empty column must not be singular
-            self.ridge = self.ridge + self.eye * backend.floats(
-                backend.dots(self.A, self.A) + self.curvature == 0.0
-            )
+            self.ridge = self.ridge + backend.floats(backend.dots(self.A, self.A) + self.curvature == 0.0)
         offset = self._set_variables(partition.targets())
 
         if "x" in start.state:
@@ -174,10 +174,10 @@ class _Point:
             residual = beyond_round_off(problem, residual, dots(beta / self.costs, beta))
         gap = losses - paid + problem.penalty.residual_cost(backend, residual, objective)
         if not problem.penalty.is_smooth:
-            dropped = self._joined([backend.floats(self._is_zero()) * self.x[:, :p], 0.0 * self.x[:, p:]])
-            cost = xp.maximum(self._losses(self.violation + self._spread(dropped)) - losses, 0.0)
+            cost = self._cost_of(self._with_zeros(self.x), losses)
             # While the zeros would cost more than the goal and the rest of the gap, the model keeps them out.
-            self.has_zeros, gap = cost <= xp.maximum(gap, backend.asarray(goal) * objective), gap + cost
+            allowed = backend.asarray(goal) * xp.maximum(objective, backend.asarray(problem.floor))
+            self.affordable, gap = xp.maximum(gap, allowed), gap + cost
         objective, gap, imbalance, products = backend.read(
             objective, gap, self.residual[:, p], dots(self.slack[0, ...], self.multiplier[0, ...])
         )
@@ -189,8 +189,7 @@ class _Point:
 
     def advance(self, is_going: np.ndarray) -> None:
         backend, xp, fused = self.backend, self.backend.xp, self.backend.fused
-        ratio, inverse, products = fused(_ratios)(self.multiplier, self.slack, self.sides)
-        theta = fused(_theta)(ratio[0, ...], ratio[1, ...], 0.0 if self.smoothing is None else self.smoothing)
+        theta, inverse, products = self._barrier()
         solve = self._solver(theta)
         second_order, excursion = fused(_predicted)(
             self._direction(solve, theta, self.force)[2], inverse, products
@@ -211,10 +210,9 @@ class _Point:
         self.x, self.violation = self.x + step * dx, self.violation - step * moved
 
     def model(self) -> Model:
-        w = 1.0 * self.x[:, : self.p] if self.basis is None else self.x[:, : self.p] @ self.basis.T
-        if not self.problem.penalty.is_smooth:
-            w = self.backend.xp.where(self._is_zero() & self.has_zeros[:, None], 0.0, w)
-        return Model(w, self.x[:, self.p] - w @ self.mean)
+        x = self.x if self.problem.penalty.is_smooth else self._sparse_point()
+        w = 1.0 * x[:, : self.p] if self.basis is None else x[:, : self.p] @ self.basis.T
+        return Model(w, x[:, self.p] - w @ self.mean)
 
     def duals(self) -> RowState:
         return RowState([self._of_rows(self.base + self.slack[0, ...]) / self.costs])
@@ -229,6 +227,32 @@ class _Point:
         slack = self.slack[..., self.of_rows :]
         return self.backend.xp.minimum(slack[0, ...], slack[1, ...]) > _INSIDE * self.cap[:, self.of_rows :]
 
+    def _with_zeros(self, x: Array) -> Array:
+        return self._joined([self.backend.xp.where(self._is_zero(), 0.0, x[:, : self.p]), x[:, self.p :]])
+
+    def _cost_of(self, x: Array, losses: Array) -> Array:
+        """Of moving to x from the iterate, which has these losses."""
+        return self.backend.xp.maximum(self._losses(self.violation + self._spread(self.x - x)) - losses, 0.0)
+
+    def _sparse_point(self) -> Array:
+        """The iterate with exact zeros, for each output where they are affordable."""
+        xp, losses, x = self.backend.xp, self._losses(self.violation), self._with_zeros(self.x)
+        is_affordable = self._cost_of(x, losses) <= self.affordable
+        if not bool(xp.all(is_affordable)):  # the other coefficients can put the rows back on their kinks
+            theta = self._barrier()[0]
+            lost = (self._spread(self.x - x) * theta)[:, : self.of_rows]
+            repaired = self._with_zeros(x + self._solver(theta)(self._of_rows(lost) @ self.A.T)[0])
+            x = xp.where(is_affordable[:, None], x, repaired)
+            is_affordable = self._cost_of(x, losses) <= self.affordable
+        return xp.where(is_affordable[:, None], x, self.x)
+
+    def _barrier(self) -> tuple[Array, Array, Array]:
+        """The inverse of its diagonal, the signed inverse slacks, and the complementary products."""
+        fused = self.backend.fused
+        ratio, inverse, products = fused(_ratios)(self.multiplier, self.slack, self.sides)
+        theta = fused(_theta)(ratio[0, ...], ratio[1, ...], 0.0 if self.smoothing is None else self.smoothing)
+        return theta, inverse, products
+
     def _losses(self, violation: Array) -> Array:
         """The rows' losses and any L1 penalty: the most that the variables' terms can be."""
         backend, base, cap = self.backend, self.base, self.cap
@@ -241,42 +265,68 @@ class _Point:
             duals, violation if self.smoothing is None else violation - 0.5 * self.smoothing * duals
         )
 
-    def _solver(self, theta: Array) -> Callable[[Array], Array]:
+    def _solver(self, theta: Array) -> _Solve:
         """Of the normal equations, where `theta` is the inverse of the barrier's diagonal."""
         backend, xp, m = self.backend, self.backend.xp, self.m
         weights = theta[:, :m] + theta[:, m : 2 * m] if self.has_tube else theta[:, :m]
-        weighted, ridge = self.A * xp.sqrt(weights)[:, None, :], self.ridge
-        if not self.problem.penalty.is_smooth:
-            ridge = ridge + self.eye * self._padded(theta)[:, None, :]
+        ridge = self.ridge if self.problem.penalty.is_smooth else self.ridge + self._padded(theta)
+        if m < self.p:
+            return self._solver_over_rows(theta, weights, ridge[:, : self.p])
+        weighted = self.A * xp.sqrt(weights)[:, None, :]
         if self.basis is not None and not self.problem.penalty.is_ridge:
             # Dependent rows leave directions of round-off in the basis, which nothing else would hold.
-            ridge = (
-                ridge + self.eye * (1e-14 * xp.max(backend.dots(weighted, weighted), axis=1))[:, None, None]
-            )
+            ridge = ridge + 1e-14 * xp.max(backend.dots(weighted, weighted), axis=1, keepdims=True)
+        inverse = self._inverse(weighted, ridge)
+
+        def solve(right: Array) -> tuple[Array, Array, Array]:
+            moved = self._spread(dx := inverse(right))
+            return dx, moved, moved * theta
+
+        return solve
+
+    def _solver_over_rows(self, theta: Array, weights: Array, ridge: Array) -> _Solve:
+        """The same by Woodbury's identity, with the intercept eliminated: one unknown for each row."""
+        xp, A, p = self.backend.xp, self.A[: self.p, :], self.p
+        inverse = self._inverse(A.T / xp.sqrt(ridge)[:, None, :], 1.0 / weights)
+        of_ones = inverse(0.0 * weights + 1.0)
+        share = float(self.problem.fit_intercept) / xp.sum(of_ones, axis=1, keepdims=True)
+
+        def solve(right: Array) -> tuple[Array, Array, Array]:
+            dw, db, pull = right[:, :p] / ridge, 0.0 * right[:, p:], 0.0 * weights
+            for _ in range(1 + _REFINEMENTS):  # the first round cancels most digits of dw
+                more = inverse(dw @ A + db - pull / weights)
+                shift = share * (right[:, p:] - xp.sum(pull + more, axis=1, keepdims=True))
+                more = more + shift * of_ones
+                dw, db, pull = dw - more @ A.T / ridge, db + shift, pull + more
+            dx = xp.concat([dw, db], axis=1)
+            # Taken from the scores of dx, the rows' steps would have its round-off times their weights.
+            return dx, self._spread(dx), self._spread(dx, pull / weights) * theta
+
+        return solve
+
+    def _inverse(self, weighted: Array, diagonal: Array) -> Callable[[Array], Array]:
+        """Of `weighted @ weighted.mT` with `diagonal` added."""
+        backend, xp, eye = self.backend, self.backend.xp, self.eye
         if not self.is_refined:
-            return backend.solver(weighted @ weighted.mT * (1.0 + 1e-14 * self.eye) + ridge)
+            return backend.solver(weighted @ weighted.mT * (1.0 + 1e-14 * eye) + eye * diagonal[:, None, :])
         least = 1e-24 if self.problem.penalty.strength else 1e-16  # duplicated columns need more
-        ridge = xp.sqrt(ridge + self.eye * (least * backend.dots(weighted, weighted))[:, None, :])
-        root = backend.root_inverse(xp.concat([weighted.mT, ridge], axis=1))
+        diagonal = xp.sqrt(diagonal + least * backend.dots(weighted, weighted))
+        root = backend.root_inverse(xp.concat([weighted.mT, eye * diagonal[:, None, :]], axis=1))
         return lambda right: (root @ (root.mT @ right[:, :, None]))[:, :, 0]
 
-    def _direction(
-        self, solve: Callable[[Array], Array], theta: Array, force: Array
-    ) -> tuple[Array, Array, Array]:
+    def _direction(self, solve: _Solve, theta: Array, force: Array) -> tuple[Array, Array, Array]:
         """The steps in x, in the violation (negated), and in `a`."""
         pushed = force * theta
-        dx = solve(self.residual + self._gathered(pushed))
-        moved = self._spread(dx)
-        da = pushed - moved * theta
+        dx, moved, pulled = solve(self.residual + self._gathered(pushed))
+        da = pushed - pulled
         for _ in range(_REFINEMENTS * self.is_refined):
-            more = solve(self.residual + self._gathered(da) - self.curvature * dx)
-            change = self._spread(more)
-            dx, moved, da = dx + more, moved + change, da - change * theta
+            more, change, pulled = solve(self.residual + self._gathered(da) - self.curvature * dx)
+            dx, moved, da = dx + more, moved + change, da - pulled
         return dx, moved, da
 
-    def _spread(self, x: Array) -> Array:
+    def _spread(self, x: Array, scores: Array = None) -> Array:
         """How far x lowers each variable's violation."""
-        scores = x @ self.A
+        scores = x @ self.A if scores is None else scores
         parts = [scores, -scores] if self.has_tube else [scores]
         return self._joined(parts if self.problem.penalty.is_smooth else [*parts, x[:, : self.p]])
 
