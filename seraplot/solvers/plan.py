@@ -28,6 +28,8 @@ _CHEAP_INTERIOR = 1000
 _NEWTON_COLUMNS = 256
 # Sweeps over this many entries are quicker than finding a working set.
 _SWEPT_ENTRIES = 2**21
+# Working sets still close in on the margin when this many times their rows may change sides.
+_OVERFLOW = 2.25
 # With this many rows for each column, a smooth loss is close to its quadratic model.
 _SMOOTH_ROWS = 20
 
@@ -93,7 +95,7 @@ class _Traits:
         self.suits_primal_dual = self.fits_primal_dual and not has_cheap_interior
 
         # Where the rows are elsewhere, even a working set of them all saves the rounds of other methods.
-        most = min(n / 3 if data.is_resident else n, gatherable_rows(data))
+        most = min(n / 3 if data.is_resident else n, _OVERFLOW * gatherable_rows(data))
         is_tall = self.is_sharp and role is not Role.WORKING_SET and working_rows(problem) <= most
         # To a loose tol Newton takes few steps, and where calls are the cost that is quicker.
         is_rough = (role is Role.SAMPLE and n < 12 * LEAST_ROWS[on_gpu]) or (is_sgd and on_gpu)

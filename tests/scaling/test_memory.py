@@ -41,6 +41,13 @@ def test_fit_takes_under_a_quarter_of_x(kind, loss, million_rows):
     assert peak_bytes(lambda: kind(loss=loss, device="cpu").fit(X, y)) < X.nbytes / 4
 
 
+@pytest.mark.parametrize("kind", [sp.LinearSVC, sp.LinearSVR])
+def test_working_sets_held_to_their_limit_still_finish_in_few_passes(kind, million_rows):
+    X, t = million_rows
+    model = kind(device="cpu").fit(X, t > 0 if kind is sp.LinearSVC else t)
+    assert model.history_[-1]["method"] == "working set" and model.n_iter_ <= 4
+
+
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_sparse_stays_sparse(kind):
     X = scipy.sparse.random_array((20_000, 100_000), density=2e-4, format="csr", rng=0)

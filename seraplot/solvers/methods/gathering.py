@@ -15,7 +15,7 @@ from seraplot.solvers.problem import Problem
 # At least this many entries of X may be gathered (keyed by Backend.accelerated), and of larger
 # data this share, up to the second limit unless it is all in memory anyway.
 _GATHERED_ENTRIES = {False: 6_000_000, True: 2**28}
-_GATHERED_SHARE, _MOST_GATHERED = 1 / 32, 2**25
+_GATHERED_SHARE, _MOST_GATHERED = 1 / 12, 2**25
 # A sample is this share of the rows, or the second where it has to travel.
 _SAMPLE_SHARE, _SENT_SHARE = 1 / 7, 1 / 25
 # A sample of m rows misplaces the margin by about sqrt(p / m), so this many times that share of the rows may

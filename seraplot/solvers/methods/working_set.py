@@ -46,7 +46,7 @@ class WorkingSet(Method):
                 data.apply(_either, where, other, scores),
                 data.apply(_either, where, scores, other),
             )
-        sizes = _sizes(problem, start)
+        sizes = np.minimum(_sizes(problem, start), gatherable_rows(data))
         solved: list[tuple[Progress, float]] = []
         entries = sizes.max() * data.stored / data.n_rows  # of a working set
         # Outputs share a pass over X for as many working sets as may be held at once.
@@ -91,7 +91,7 @@ class WorkingSet(Method):
     def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray:
         data, sizes = problem.data, _sizes(problem, progress)
         is_flat = problem.loss.classifies & (progress.objective > _FLAT * problem.best_constant()[1])
-        most = min(gatherable_rows(data), data.n_rows / 2 if data.is_resident else data.n_rows)
+        most = data.n_rows / 2 if data.is_resident else data.n_rows
         return (is_flat & (sizes < data.n_rows)) | (sizes > most)
 
 
