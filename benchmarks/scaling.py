@@ -74,7 +74,7 @@ def _cluster(scale: float) -> Rows:
                 ):
                     elapsed, excess, passes = _incremental(lazy, X, y, best[sp.SGDClassifier], settings)
                     yield [
-                        f"dask-ml Incremental, {name}, {passes} passes",
+                        f"dask-ml Incremental, {name}, {passes} pass{'es' * (passes > 1)}",
                         where,
                         seconds(elapsed),
                         f"{excess:.0e}",

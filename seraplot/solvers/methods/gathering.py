@@ -13,9 +13,9 @@ from seraplot.data.source import Source, joined
 from seraplot.solvers.problem import Problem
 
 # At least this many entries of X may be gathered (keyed by Backend.accelerated), and of larger
-# data this share, up to the second limit unless it is all in memory anyway.
+# data this share, up to the second limit where it has to travel.
 _GATHERED_ENTRIES = {False: 6_000_000, True: 2**28}
-_GATHERED_SHARE, _MOST_GATHERED = 1 / 12, 2**25
+_GATHERED_SHARE, _MOST_SENT = 1 / 12, 2**25
 # A sample is this share of the rows, or the second where it has to travel.
 _SAMPLE_SHARE, _SENT_SHARE = 1 / 7, 1 / 25
 # A sample of m rows misplaces the margin by about sqrt(p / m), so this many times that share of the rows may
@@ -43,7 +43,7 @@ def dataset_of(backend: Backend, pieces: Sequence[Rows], classes: tuple[int, ...
 def gatherable_rows(data: Dataset) -> float:
     share = data.stored * _GATHERED_SHARE
     entries = max(
-        _GATHERED_ENTRIES[data.backend.accelerated], share if data.is_resident else min(share, _MOST_GATHERED)
+        _GATHERED_ENTRIES[data.backend.accelerated], share if len(data.sizes) == 1 else min(share, _MOST_SENT)
     )
     return data.n_rows * min(1.0, min(entries, workspace() / 48) / max(1, data.stored))
 

@@ -62,9 +62,9 @@ class WorkingSet(Method):
         problem.work.passes += 1 + sum(passes) / len(passes)
         model = Model(xp.concat([own.best.w for own in found]), xp.concat([own.best.b for own in found]))
         bound = Bound(*np.concatenate([(own.bound.value, own.bound.dual_norm) for own in found], axis=1))
-        return Step(
-            model, start.state | {"scores": scores, "sizes": sizes, "objective": start.objective}, bound=bound
-        )
+        state = {"scores": scores, "sizes": sizes, "objective": start.objective}
+        state["is_retry"] = ("sizes" in start.state) & (start.value > start.objective)
+        return Step(model, start.state | state, bound=bound)
 
     def _solved(
         self,
@@ -92,7 +92,12 @@ class WorkingSet(Method):
         data, sizes = problem.data, _sizes(problem, progress)
         is_flat = problem.loss.classifies & (progress.objective > _FLAT * problem.best_constant()[1])
         most = data.n_rows / 2 if data.is_resident else data.n_rows
-        return (is_flat & (sizes < data.n_rows)) | (sizes > most)
+        # A set at its limit that twice found no better model would only be chosen again.
+        is_stuck = (progress.state.get("sizes", 0.0) >= gatherable_rows(data)) & progress.state.get(
+            "is_retry", False
+        )
+        is_stuck = is_stuck & (progress.value > progress.objective)
+        return (is_flat & (sizes < data.n_rows)) | (sizes > most) | is_stuck
 
 
 def _sizes(problem: Problem, progress: Progress) -> np.ndarray:
