@@ -29,7 +29,7 @@ class Group(Progress):
             stage=stage,
             model=self.best,
             value=self.objective,
-            scores=self.scores if self.model is self.best else None,
+            scores=self.best_scores,
             state={name: self.state[name] for name in kept if name in self.state},
             record=self.objective - self.bound.value,
             waited=0.0 * self.waited,

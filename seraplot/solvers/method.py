@@ -37,6 +37,10 @@ class Progress:
     state: State
     scores: RowState | None = field(default=None, repr=False)  # of `model`, if they are at hand
 
+    @property
+    def best_scores(self) -> RowState | None:
+        return self.scores if self.model is self.best else None
+
 
 @dataclass(frozen=True)
 class Step:

@@ -178,6 +178,7 @@ class _Point:
             # While the zeros would cost more than the goal and the rest of the gap, the model keeps them out.
             allowed = backend.asarray(goal) * xp.maximum(objective, backend.asarray(problem.floor))
             self.affordable, gap = xp.maximum(gap, allowed), gap + cost
+            self.has_zeros = cost <= self.affordable
         objective, gap, imbalance, products = backend.read(
             objective, gap, self.residual[:, p], dots(self.slack[0, ...], self.multiplier[0, ...])
         )
@@ -236,14 +237,13 @@ class _Point:
 
     def _sparse_point(self) -> Array:
         """The iterate with exact zeros, for each output where they are affordable."""
-        xp, losses, x = self.backend.xp, self._losses(self.violation), self._with_zeros(self.x)
-        is_affordable = self._cost_of(x, losses) <= self.affordable
+        xp, x, is_affordable = self.backend.xp, self._with_zeros(self.x), self.has_zeros
         if not bool(xp.all(is_affordable)):  # the other coefficients can put the rows back on their kinks
             theta = self._barrier()[0]
             lost = (self._spread(self.x - x) * theta)[:, : self.of_rows]
             repaired = self._with_zeros(x + self._solver(theta)(self._of_rows(lost) @ self.A.T)[0])
             x = xp.where(is_affordable[:, None], x, repaired)
-            is_affordable = self._cost_of(x, losses) <= self.affordable
+            is_affordable = self._cost_of(x, self._losses(self.violation)) <= self.affordable
         return xp.where(is_affordable[:, None], x, self.x)
 
     def _barrier(self) -> tuple[Array, Array, Array]:

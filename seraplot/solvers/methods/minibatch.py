@@ -12,7 +12,7 @@ import numpy as np
 from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Csr, Matrix
 from seraplot.backend.memory import workspace
-from seraplot.data.dataset import Dataset, summed
+from seraplot.data.dataset import Dataset, RowState, summed
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.solvers import moments
@@ -55,8 +55,9 @@ class Minibatch(Method):
 
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
         data, backend, number = problem.data, problem.backend, start.state.get("epoch", 0)
-        model, scores = start.best, start.scores if start.model is start.best else None
-        width = start.state.get("width", _FIRST_WIDTH * problem.residual_size(start.objective))
+        model, scores = start.best, start.best_scores
+        widest = _FIRST_WIDTH * problem.residual_size(start.objective)
+        width = start.state.get("width", widest)
         smooth, snapshot = problem.loss.smoothed(backend, backend.asarray(width[:, None])), None
         if not number:
             model, scores = constant_model(data, problem.constant.intercept), None
@@ -69,12 +70,8 @@ class Minibatch(Method):
             inverse = _first_preconditioner(problem, smooth, model, self.options.batch_size)
         rule = Preconditioning(inverse, _LONGEST_STEP, snapshot.loss_gradient if snapshot else None)
         epoch = _epoch(problem, smooth, self.options, number, np.ones(len(goal)), rule)
-        w, b = data.sum(_run_from, epoch, model, snapshot and snapshot.rows)
-        width = _NARROWING * np.minimum(width, _FIRST_WIDTH * problem.residual_size(start.objective))
-        return Step(
-            Model(w / data.n_rows, b / data.n_rows),
-            {"epoch": number + 1, "width": width},
-        )
+        model = _averaged(data, epoch, model, snapshot.rows if snapshot else None)
+        return Step(model, {"epoch": number + 1, "width": _NARROWING * np.minimum(width, widest)})
 
     def is_spent(self, problem: Problem, progress: Progress) -> bool:
         return bool(progress.state.get("epoch", 0) >= self.epochs)
@@ -94,19 +91,23 @@ class PlainMinibatch(Method):
         number, rise = state.get("epoch", 0), start.value / (start.objective + TINY) - 1
         cut = np.where(rise < 1, 0.5, np.where(rise < 1e3, 0.1, 1e-3))
         factor = np.clip(state.get("factor", 1.0) * np.where(rise <= 0, 1.2, cut), TINY, 1.0)
-        w, b = data.sum(
-            _run_from, _epoch(problem, problem.loss, self.options, number, factor, None), start.best, None
-        )
+        model = _averaged(data, _epoch(problem, problem.loss, self.options, number, factor, None), start.best)
         record = state.get("record", start.objective)
         has_gained = bool((start.objective < (1 - 1e-3) * record).any())
         state = {
             "record": start.objective if has_gained else record,
             "idle": 0 if has_gained else state.get("idle", 0) + 1,
         }
-        return Step(Model(w / data.n_rows, b / data.n_rows), state | {"epoch": number + 1, "factor": factor})
+        return Step(model, state | {"epoch": number + 1, "factor": factor})
 
     def is_spent(self, problem: Problem, progress: Progress) -> bool:
         return self.hands_over and progress.state.get("idle", 0) >= _PLAIN_PATIENCE
+
+
+def _averaged(data: Dataset, epoch: Epoch, start: Model, snapshot: RowState | None = None) -> Model:
+    """Where the partitions end the epoch, weighted by their rows."""
+    w, b = data.sum(_run_from, epoch, start, snapshot)
+    return Model(w / data.n_rows, b / data.n_rows)
 
 
 def _epoch(
