@@ -9,9 +9,9 @@ import clarabel
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sps
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn.base import is_classifier
-from support import LOSSES, strengths, targets
+from support import LOSSES, is_softmax, softmax_losses, strengths, targets
 
 EXACT_ROWS = 600
 OWN_ROUND_OFF = 1e-9  # of centring, and of a search that goes far along duplicated columns
@@ -25,18 +25,22 @@ def distances(model, X, y, weights=None):
     centre = np.median(X, axis=0) * model.fit_intercept
     A = np.column_stack([X - centre, np.full(len(X), float(model.fit_intercept))])
     coefficients, found = np.atleast_2d(model.coef_).astype(np.longdouble), []
+    if is_softmax(model):
+        judge, x = (
+            SoftmaxJudge(model, A, t := targets(model, y), weights),
+            np.c_[coefficients, model.intercept_ + coefficients @ centre],
+        )
+        constant = np.c_[np.zeros(coefficients.shape), np.log(weights @ (t > 0))]
+        return np.array([judge.distance(x.astype(float), floor * judge.value(constant))])
     for t, w, b in zip(targets(model, y).T, coefficients, np.atleast_1d(model.intercept_), strict=True):
         level = 0.0 if is_classifier(model) else np.median(t) * model.fit_intercept
         judge, mean = Judge(model, A, t - level, weights), np.average(t, weights=weights) - level
         x, constant = np.append(w, b + centre @ w - level).astype(float), np.zeros(A.shape[1])
-        constant[-1] = 2 * np.arctanh(mean) if model.loss == "log_loss" else mean
-        own = judge.value(x)
-        scale = max(own, floor * judge.value(constant), 1e-300)
-        # Both are valued in extended precision, or the search could profit from its own round-off.
-        gain = judge.value(x.astype(np.longdouble)) - judge.value(
-            judge.improved(x, scale).astype(np.longdouble)
+        has_one_side = is_classifier(model) and np.ptp(t[weights > 0]) == 0
+        constant[-1] = 2 * np.arctanh(mean) if model.loss == "log_loss" and not has_one_side else mean
+        found.append(
+            judge.distance(x, floor * (judge.costs.sum() if has_one_side else judge.value(constant)))
         )
-        found.append(float(gain / scale) - OWN_ROUND_OFF)
     return np.array(found)
 
 
@@ -66,6 +70,12 @@ class Judge:
         loss = self.costs @ LOSSES[self.loss](self.A @ x, self.t, self.epsilon)
         return loss + self.l2 * x[:-1] @ x[:-1] / 2 + self.l1 * abs(x[:-1]).sum()
 
+    def distance(self, x, floor):
+        scale = max(self.value(x), floor, 1e-300)
+        # Both are valued in extended precision, or the search could profit from its own round-off.
+        gain = self.value(x.astype(np.longdouble)) - self.value(self.improved(x, scale).astype(np.longdouble))
+        return float(gain / scale) - OWN_ROUND_OFF
+
     def improved(self, x, scale):
         best = self.value(x)
         for _ in range(20):
@@ -92,20 +102,14 @@ class Judge:
         return slope, curvature, np.argsort(distance)[: EXACT_ROWS * (self.loss != "squared_error")]
 
     def step(self, x, scale):
-        A, size, f = self.A, len(x), self.A @ x
+        A, f = self.A, self.A @ x
         slope, curvature, exact = self.derivatives(f)
         slope[exact] = curvature[exact] = 0
         unit = np.average(abs(self.t - f), weights=self.costs) + 1e-9 * abs(self.t).max() + 1e-100
         unit = 1.0 if self.epsilon is None else unit
-        # The step is `basis @ d`, in which the columns are orthonormal and scores move by about `unit`.
-        rows = A * np.sqrt(self.costs / self.costs.sum())[:, None] / unit
-        penalised = np.append(np.ones(size - 1), 0)
-        ridge = penalised * (np.sqrt(self.l2 / scale) + self.l1 / scale) + 1e-9 * np.linalg.norm(rows, axis=0)
-        root = np.linalg.qr(np.vstack([rows, np.diag(np.where(ridge > 0, ridge, 1))]), mode="r")
-        basis = scipy.linalg.solve_triangular(root, np.eye(size))
-        B, W = A @ basis, basis[:-1]
-        squares = [(B.T * (self.costs * curvature)) @ B + self.l2 * W.T @ W + 1e-10 * scale * np.eye(size)]
-        linear = [(self.costs * slope) @ B + self.l2 * x[:-1] @ W]
+        basis, size = self.basis(unit, scale), len(x)
+        B = A @ basis
+        squares, linear = [(B.T * (self.costs * curvature)) @ B], [(self.costs * slope) @ B]
         # Each entry is some constraints `on_step @ d + on_own @ own variables ≤ limits`.
         on_step, on_own, limits = [], [], []
         m, costs, eye = len(exact), self.costs[exact], sps.eye_array(len(exact))
@@ -119,15 +123,30 @@ class Judge:
             )
             on_own.append(-sps.vstack([sps.hstack([eye] * len(parts)), sps.eye_array(len(parts) * m)]))
             limits += [(sign * f - offset)[exact] / unit, np.zeros(len(parts) * m)]
+        return basis @ self.solved(x[:-1], basis[:-1], scale, squares, linear, on_step, on_own, limits)
+
+    def basis(self, unit, scale):
+        """A step is `basis @ d`, in which the columns are orthonormal and scores move by about `unit`."""
+        rows = self.A * np.sqrt(self.costs / self.costs.sum())[:, None] / unit
+        penalised = np.append(np.ones(rows.shape[1] - 1), 0)
+        ridge = penalised * (np.sqrt(self.l2 / scale) + self.l1 / scale) + 1e-9 * np.linalg.norm(rows, axis=0)
+        root = np.linalg.qr(np.vstack([rows, np.diag(np.where(ridge > 0, ridge, 1))]), mode="r")
+        return scipy.linalg.solve_triangular(root, np.eye(len(root)))
+
+    def solved(self, w, W, scale, squares, linear, on_step, on_own, limits):
+        """The d of the losses' programme, with the penalty of `w + W @ d` added."""
+        size = W.shape[1]
+        squares[0] = squares[0] + self.l2 * W.T @ W + 1e-10 * scale * np.eye(size)
+        linear[0] = linear[0] + self.l2 * w @ W
         if self.l1:
             lengths = np.linalg.norm(W, axis=1)
-            squares.append(sps.csr_array((size - 1, size - 1)))
+            squares.append(sps.csr_array((len(w), len(w))))
             linear.append(self.l1 * lengths)
             on_step.append(np.vstack([W / lengths[:, None], -W / lengths[:, None]]))
-            on_own.append(-sps.vstack([sps.eye_array(size - 1)] * 2))
-            limits += [-x[:-1] / lengths, x[:-1] / lengths]
+            on_own.append(-sps.vstack([sps.eye_array(len(w))] * 2))
+            limits += [-w / lengths, w / lengths]
         if not limits:
-            return basis @ np.linalg.lstsq(squares[0], -linear[0])[0]
+            return np.linalg.lstsq(squares[0], -linear[0])[0]
         settings, limits = clarabel.DefaultSettings(), np.concatenate(limits)
         settings.verbose, settings.max_threads = False, 1
         solver = clarabel.DefaultSolver(
@@ -138,4 +157,28 @@ class Judge:
             [clarabel.NonnegativeConeT(len(limits))],
             settings,
         )
-        return basis @ solver.solve().x[:size]
+        return np.array(solver.solve().x[:size])
+
+
+class SoftmaxJudge(Judge):
+    """x is (K, p + 1), and t is (n, K)."""
+
+    def value(self, x):
+        f, w = self.A @ x.T, x[:, :-1]
+        return self.costs @ softmax_losses(f, self.t) + self.l2 * (w * w).sum() / 2 + self.l1 * abs(w).sum()
+
+    def step(self, x, scale):
+        basis, eye, p = self.basis(1.0, scale), np.eye(len(x)), softmax(self.A @ x.T, axis=1)
+        B = self.A @ basis
+        hessian = np.block(
+            [
+                [
+                    (B.T * (self.costs * p[:, j] * (j == k) - self.costs * p[:, j] * p[:, k])) @ B
+                    for k in range(len(x))
+                ]
+                for j in range(len(x))
+            ]
+        )
+        gradient = (((p - (self.t > 0)).T * self.costs) @ B).ravel()
+        d = self.solved(x[:, :-1].ravel(), np.kron(eye, basis[:-1]), scale, [hessian], [gradient], [], [], [])
+        return d.reshape(x.shape) @ basis.T

@@ -1,4 +1,7 @@
-"""Problems drawn from a seed, with the faults of real tables. `python tests/drawn.py 0 1000` judges many."""
+"""Problems drawn from a seed, with the faults of real tables.
+
+`python tests/drawn.py 0 1000` judges a thousand, and `python tests/drawn.py 0 1000 1` those with many outputs.
+"""
 
 import sys
 import time
@@ -38,7 +41,8 @@ class Drawn:
         return " ".join([*repr(self.model).split(), form, *self.traits])
 
 
-def draw(seed, most_rows=150_000):
+def draw(seed, most_rows=150_000, has_many=False):
+    """With `has_many`: many classes, a softmax, or several labels or targets."""
     rng, traits = np.random.default_rng(seed), []
 
     def pick(*choices):
@@ -61,6 +65,10 @@ def draw(seed, most_rows=150_000):
         X[:, p // 2 :] = rng.zipf(1.5, (n, 1)) % (p - p // 2) == np.arange(p - p // 2)
     kind, loss = pick(*SGD_LOSSES, *SGD_LOSSES, *SVM_LOSSES)
     outputs = pick(1, 1, 3, 5) if kind in CLASSIFIERS and n > 10 else 1
+    if has_many:
+        is_softmax = has("softmax", 0.3)
+        kind, loss = (CLASSIFIERS[0], "log_loss") if is_softmax else (kind, loss)
+        outputs = min(n - 1, pick(3, 5, 12) if is_softmax or kind not in CLASSIFIERS else pick(4, 12, 30))
     signal = X @ rng.normal(size=(p, outputs))
     noise = pick(0, 0.05, 0.5, 0.5, 5)
     signal = signal / (signal.std(axis=0) + 1e-9) + noise * rng.normal(size=signal.shape)
@@ -77,6 +85,10 @@ def draw(seed, most_rows=150_000):
 
     if kind not in CLASSIFIERS:
         y = (signal[:, 0] + pick(0, 1e3)) * pick(1, 10 ** rng.uniform(-3, 5))
+        if has_many:
+            y = (signal + rng.choice([0, 1e3], outputs)) * 10 ** rng.uniform(-3, 5, outputs) ** pick(0, 1)
+    elif has_many and not is_softmax and has("labels", 0.3):
+        y = (signal > 3 * rng.random(outputs)).astype(int)
     else:
         y = signal.argmax(axis=1)
         if outputs == 1:
@@ -87,10 +99,12 @@ def draw(seed, most_rows=150_000):
         weights = pick(1.0 * rng.integers(0, 4, n), 10 ** rng.uniform(-4, 4, n))
         weights[:5] = 1
     if has("sorted", 0.15):
-        order = np.argsort(y)
+        order = np.argsort(y.reshape(n, -1)[:, 0])
         X, y, weights = X[order], y[order], None if weights is None else weights[order]
 
     model = kind(loss=loss, fit_intercept=pick(True, True, True, False))
+    if "softmax" in traits:
+        model.set_params(multi_class="multinomial")
     if hasattr(model, "c"):
         model.set_params(c=pick(1.0, 10 ** rng.uniform(-3, 3)))
     else:
@@ -102,10 +116,10 @@ def draw(seed, most_rows=150_000):
     return Drawn(model, X.astype(pick(np.float64, np.float32)), y, weights, pick(False, False, True), traits)
 
 
-def main(first, stop):
+def main(first, stop, has_many=False):
     wrong, warned, slowest = 0, 0, 0.0
     for seed in range(first, stop):
-        drawn, began = draw(seed), time.perf_counter()
+        drawn, began = draw(seed, 20_000 if has_many else 150_000, has_many), time.perf_counter()
         has_warned, seconds = drawn.fit(), time.perf_counter() - began
         distance, gap = drawn.distance(), drawn.model.dual_gap_
         wrong, warned, slowest = wrong + (distance > gap), warned + has_warned, max(slowest, seconds)

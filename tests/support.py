@@ -53,9 +53,20 @@ def problem(kind, n=300, p=6, classes=2, density=1.0, noise=0.5, seed=0):
 def targets(model, y):
     """One column for each output."""
     if not is_classifier(model):
-        return np.asarray(y, float)[:, None]
+        return np.asarray(y, float).reshape(len(y), -1)
+    if np.ndim(y) == 2:
+        return 2.0 * y - 1
     classes = np.unique(y)
     return np.where(np.asarray(y)[:, None] == classes[len(classes) == 2 :], 1.0, -1.0)
+
+
+def is_softmax(model):
+    return getattr(model, "multi_class", None) == "multinomial" and len(model.classes_) > 2
+
+
+def softmax_losses(f, t):
+    f = f - f.max(axis=1, keepdims=True)
+    return np.log(np.exp(f).sum(axis=1)) - f[t > 0]
 
 
 def strengths(model, weights):
@@ -72,7 +83,12 @@ def objective(model, X, y, weights=None, at=None):
     weights = np.ones(len(y)) if weights is None else np.asarray(weights, float)
     w, b = at or (model.coef_, model.intercept_)
     w, (cost, l2, l1) = np.atleast_2d(np.asarray(w, float)), strengths(model, weights)
-    losses = LOSSES[model.loss](X @ w.T + b, targets(model, y), getattr(model, "epsilon", None))
+    f, t = X @ w.T + b, targets(model, y)
+    losses = (
+        softmax_losses(f, t)
+        if is_softmax(model)
+        else LOSSES[model.loss](f, t, getattr(model, "epsilon", None))
+    )
     return cost * (weights @ losses).sum() + l2 * (w * w).sum() / 2 + l1 * abs(w).sum()
 
 

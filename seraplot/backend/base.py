@@ -82,8 +82,12 @@ class Backend:
         return self.clip(part / whole, 0.0, 1.0)
 
     def select(self, values: Array, rows: slice | Array) -> Array:
-        """Row values at a slice of the rows, or at numbered rows."""
-        return values[..., rows] if isinstance(rows, slice) else self.xp.take(values, rows, axis=-1)
+        """Row values at a slice of the rows or at numbered rows, which for a vector may be (K, m)."""
+        if isinstance(rows, slice):
+            return values[..., rows]
+        if rows.ndim == 1:
+            return self.xp.take(values, rows, axis=-1)
+        return self.xp.reshape(self.xp.take(values, self.xp.reshape(rows, (-1,))), rows.shape)
 
     def is_packed(self, matrix: Array) -> bool:
         """Whether a product reads the dense matrix where it lies, and makes no copy of it."""
@@ -91,6 +95,10 @@ class Backend:
 
     def take_rows(self, matrix: Array, rows: Array) -> Array:
         return self.xp.take(matrix, rows, axis=0)
+
+    def assembled(self, parts: Sequence[Array], places: Sequence[np.ndarray]) -> Array:
+        """One array that has the rows of each part at its `places`."""
+        return self.take_rows(self.xp.concat(parts), self.asarray(np.argsort(np.concatenate(places))))
 
     def take_runs(self, matrix: Array, runs: Array, length: int) -> Array:
         """The rows of the numbered runs of `length` rows each."""
@@ -110,9 +118,26 @@ class Backend:
         """Ascending indices of the `count` smallest entries."""
         return self.xp.sort(self.xp.argsort(vector)[:count])
 
+    def largest_in_rows(self, values: Array, count: int) -> Array:
+        """The indices (K, count) of each row's largest entries, in any order."""
+        return self.xp.argsort(values, axis=1)[:, -count:]
+
     def where_true(self, mask: Array) -> Array:
         """Ascending indices of the true entries. This waits for the device."""
         return self.xp.nonzero(mask)[0]
+
+    def bin_sums(self, bins: Array, values: Array, count: int) -> Array:
+        """The sum of the `values` (n,) in each of `count` numbered bins."""
+        xp, step = self.xp, max(1, 2**22 // count)
+        numbers, sums = self.arange(count)[:, None], self.zeros(count)
+        for start in range(0, bins.shape[0], step):
+            rows = slice(start, min(start + step, bins.shape[0]))
+            sums = sums + xp.sum(xp.where(bins[rows] == numbers, values[rows], 0.0), axis=1)
+        return sums
+
+    def packed(self, array: Array) -> Array:
+        """`array` with its last axis contiguous, where the library has such a notion."""
+        return array
 
     def count_positive(self, values: Array) -> Array:
         """How many entries of each row are positive. CuPy's count gives a row one thread block."""
@@ -138,11 +163,16 @@ class Backend:
         return self.xp.linalg.inv(self.xp.linalg.qr(stack)[1])
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
-        """Solves with a stack (K, m, m) of positive definite matrices, for right sides (K, m)."""
+        """Solves with a stack (K, m, m) of positive definite matrices, for right sides (K, m).
+
+        One matrix may serve them all.
+        """
+        if matrices.shape[0] == 1:
+            return lambda right: self.xp.linalg.solve(matrices[0, ...], right.T).T
         return lambda right: self.xp.linalg.solve(matrices, right[..., None])[..., 0]
 
     def reusable_solver(self, matrices: Array) -> Callable[[Array], Array]:
-        """As `solver`, for many right sides that need less accuracy. One matrix may serve them all."""
+        """As `solver`, for many right sides that need less accuracy."""
         xp = self.xp
         scale = 1.0 / xp.sqrt(xp.linalg.diagonal(matrices))  # or the columns' units would decide the pivots
         scale = scale[:, :, None] * scale[:, None, :]
@@ -195,3 +225,23 @@ class Backend:
 
     def csr_transpose(self, matrix: Any) -> Any:
         return matrix.T
+
+    def csr_with_columns(self, matrix: Any, columns: Array, n_columns: int) -> Any:
+        """The same entries in other `columns`, which keep their order within each row."""
+        parts = matrix.data, columns.astype(matrix.indptr.dtype, copy=False), matrix.indptr
+        result = self.sparse.csr_matrix(parts, shape=(matrix.shape[0], n_columns))
+        result.has_canonical_format = True
+        return result
+
+    def repeated(self, values: Array, ends: Array) -> Array:
+        """Each value once for each entry of a sparse matrix between two of the `ends`."""
+        return values[self.xp.searchsorted(ends, self.arange(int(ends[-1])), side="right") - 1]
+
+    def renumbered(self, keys: Array, count: int) -> tuple[Array, Array]:
+        """The distinct `keys` of sparse entries, which are below `count`, and each key's place among them."""
+        xp = self.xp
+        is_used, places = xp.zeros(count, dtype=xp.bool), xp.empty(count, dtype=xp.int32)
+        is_used[keys] = True
+        kept = self.where_true(is_used)
+        places[kept] = xp.arange(kept.shape[0], dtype=xp.int32)
+        return kept, places.take(keys)

@@ -105,6 +105,14 @@ class NumpyBackend(Backend):
         # `take` would first copy all of a matrix in any other order.
         return matrix.T.take(rows, axis=1).T if matrix.flags.f_contiguous else matrix[rows]
 
+    def assembled(self, parts: Sequence[Array], places: Sequence[np.ndarray]) -> Array:
+        whole = np.empty(
+            (sum(map(len, parts)), *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts})
+        )
+        for part, own in zip(parts, places, strict=True):
+            whole[own] = part
+        return whole
+
     def take_runs(self, matrix: Array, runs: Array, length: int) -> Array:
         whole, width = matrix.shape[0] // length, matrix.shape[1]
         if matrix.strides[0] < matrix.strides[1]:
@@ -119,8 +127,17 @@ class NumpyBackend(Backend):
     def smallest(self, vector: Array, count: int) -> Array:
         return np.sort(np.argpartition(vector, count - 1)[:count])
 
+    def largest_in_rows(self, values: Array, count: int) -> Array:
+        return np.argpartition(values, -count, axis=1)[:, -count:]
+
     def where_true(self, mask: Array) -> Array:
         return mask.nonzero()[0]
+
+    def bin_sums(self, bins: Array, values: Array, count: int) -> Array:
+        return np.bincount(bins, values, count)
+
+    def packed(self, array: Array) -> Array:
+        return np.ascontiguousarray(array)
 
     def count_positive(self, values: Array) -> Array:
         return np.array([np.count_nonzero(row) for row in values > 0.0], float)
@@ -182,6 +199,13 @@ class NumpyBackend(Backend):
         entries = slice(indptr[0], indptr[-1])
         parts = matrix.data[entries], matrix.indices[entries], indptr - indptr[0]
         return _compressed(scipy.sparse.csr_array, (stop - start, matrix.shape[1]), *parts)
+
+    def csr_with_columns(self, matrix: Any, columns: Array, n_columns: int) -> Any:
+        parts = matrix.data, columns.astype(matrix.indptr.dtype, copy=False), matrix.indptr
+        return _compressed(scipy.sparse.csr_array, (matrix.shape[0], n_columns), *parts)
+
+    def repeated(self, values: Array, ends: Array) -> Array:
+        return np.repeat(values, np.diff(ends))
 
     def csr_transpose(self, matrix: Any) -> Any:
         parts = matrix.data, matrix.indices, matrix.indptr

@@ -79,6 +79,11 @@ class CupyBackend(Backend):
         result[..., indices] = values
         return result
 
+    def bin_sums(self, bins: Array, values: Array, count: int) -> Array:
+        sums = self.zeros(count)
+        self._cupy.add.at(sums, bins, values)  # `bincount` would wait for the device
+        return sums
+
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return _square_sum_kernel()(matrix, axis=axis)
 
@@ -91,7 +96,7 @@ class CupyBackend(Backend):
         )
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
-        if _suits_batched(matrices):
+        if matrices.shape[0] == 1 or _suits_batched(matrices):
             return super().solver(matrices)
         stack, solve = self._cupy.stack, self._cupy.linalg.solve
         return lambda right: stack(

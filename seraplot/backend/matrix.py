@@ -11,22 +11,30 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
-from seraplot.backend.base import Array, Backend
+from seraplot.backend.base import Array, Backend, Item
 from seraplot.backend.memory import workspace
 
 # Handing a product to another thread takes about as long as this many sparse multiplications.
 _THREAD_WORK = 250_000
 
 
-def total(terms: Iterable[Any]) -> Any:
-    """The sum of arrays, without the copy that starting from zero makes."""
-    return functools.reduce(operator.add, terms)
+def summed(results: Iterable[Any]) -> Any:
+    """The running sum of arrays or numbers, or of tuples of them entry by entry."""
+    return functools.reduce(
+        lambda a, b: tuple(map(operator.add, a, b)) if isinstance(a, tuple) else a + b, results
+    )
 
 
 def spans(count: int, pieces: int) -> list[tuple[int, int]]:
     """`range(count)` cut into nearly equal, non-empty (start, stop) pieces."""
     pieces = max(1, min(pieces, count))
     return [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+
+def sum_over(backend: Backend, term: Callable[[Item], Any], items: Sequence[Item], count: int) -> Any:
+    """The sum of a term for each item, in `count` running sums that threads share out."""
+    groups = [items[a:b] for a, b in spans(len(items), count)]
+    return summed(backend.map(lambda group: summed(map(term, group)), groups))
 
 
 class Matrix(ABC):
@@ -94,24 +102,36 @@ class Matrix(ABC):
 
     def scores(self, coefficients: Array, offset: Array = None) -> Array:
         """`coefficients @ X.T + offset`: (K, p) to (K, n), or (p,) to (n,)."""
+        scores = self.rough_scores(coefficients)
+        return self.backend.floats(scores) if offset is None else scores + offset  # which makes it float64
+
+    def rough_scores(self, coefficients: Array) -> Array:
+        """`coefficients @ X.T` in the type of X."""
         backend = self.backend
         coefficients = backend.xp.astype(coefficients, self.dtype, copy=False)
-        if self._worth_threads(coefficients):
-            scores = backend.xp.concat(
-                backend.map(lambda piece: piece[2]._scores(coefficients).T, self._pieces)
-            ).T
-        else:
-            scores = self._scores(coefficients)
-        return backend.floats(scores) if offset is None else scores + offset  # which also makes it float64
+        if not self._worth_threads(coefficients):
+            return self._scores(coefficients)
+        return self._joined(backend.map(lambda piece: piece[2]._scores(coefficients), self._pieces))
+
+    def _joined(self, pieces: list[Array]) -> Array:
+        xp = self.backend.xp
+        if self.is_sparse:  # whose scores have the outputs of a row side by side
+            return xp.concat([piece.T for piece in pieces]).T
+        return xp.concat(pieces, axis=-1)
 
     def rmatvec(self, values: Array) -> Array:
         """`values @ X`, the rows summed with these multipliers: (K, n) to (K, p), or (n,) to (p,)."""
+        return self.backend.floats(self.rough_rmatvec(values))
+
+    def rough_rmatvec(self, values: Array) -> Array:
+        """`rmatvec` in the type of X."""
         backend = self.backend
         values = backend.xp.astype(values, self.dtype, copy=False)
         if not self._worth_threads(values):
-            return backend.floats(self._rmatvec(values))
-        pieces = backend.map(lambda piece: piece[2]._rmatvec(values[..., piece[0] : piece[1]]), self._pieces)
-        return backend.floats(total(pieces))
+            return self._rmatvec(values)
+        return summed(
+            backend.map(lambda piece: piece[2]._rmatvec(values[..., piece[0] : piece[1]]), self._pieces)
+        )
 
     def square_rmatvec(self, values: Array) -> Array:
         """`rmatvec` of the squared entries."""
@@ -143,9 +163,8 @@ class Matrix(ABC):
         return self._sum_over(gram, spans(self.n_rows, -(-self.n_rows * self.n_columns // entries)))
 
     def _sum_over(self, term: Callable[[int, int], Array], pieces: list[tuple[int, int]]) -> Array:
-        """The sum of a term for each piece, holding one running sum for each thread."""
-        groups = [pieces[a:b] for a, b in spans(len(pieces), min(self.backend.threads(), len(pieces) // 2))]
-        return total(self.backend.map(lambda group: total(term(*piece) for piece in group), groups))
+        count = min(self.backend.threads(), len(pieces) // 2)
+        return sum_over(self.backend, lambda piece: term(*piece), pieces, count)
 
     def _worth_threads(self, operand: Array) -> bool:
         n_outputs = operand.shape[0] if operand.ndim == 2 else 1

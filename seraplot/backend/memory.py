@@ -12,11 +12,13 @@ import psutil
 
 from seraplot.backend.base import Backend
 
-# What a fit keeps beside X, in float64 values: for each row, for each score, and for each coefficient.
+# What a fit keeps beside X, in float64 values: for each row, each score that is held, and each coefficient.
 _PER_ROW, _PER_SCORE, _PER_COEFFICIENT = 8, 12, 16
 # Chunks, gathered rows and Hessians share a workspace of at least the first size. Where there is room it is
 # the second, plus the size of X, or three times that of sparse X, whose slices a GPU has to copy.
 LEAST_WORKSPACE, _USUAL_WORKSPACE = 2**26, 2**31
+# Values for each row and output may take this much beside the size of X.
+_ROW_BUDGET = 3 * 2**26
 # Data this small cannot fill even the least workspace, so the host is not asked what it has left.
 _NEGLIGIBLE = 2**20
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -38,8 +40,9 @@ class Job:
 
     @property
     def state_bytes(self) -> int:
-        per_output = _PER_SCORE * self.n_rows + _PER_COEFFICIENT * self.n_columns
-        return 8 * (_PER_ROW * self.n_rows + self.n_outputs * per_output)
+        """The row state of one output, and the coefficients of all. Only columns with entries are solved."""
+        per_output = self.n_columns + _PER_COEFFICIENT * min(self.n_columns, self.stored)
+        return 8 * ((_PER_ROW + _PER_SCORE) * self.n_rows + self.n_outputs * per_output)
 
     @property
     def least_bytes(self) -> int:
@@ -56,6 +59,16 @@ class Job:
 def workspace() -> float:
     """The bytes that the workspaces of the present fit may take together."""
     return _budget.get()
+
+
+def row_budget(x_bytes: float) -> float:
+    """The bytes that values for each row and output may take together."""
+    return min(workspace() / 2, _ROW_BUDGET + x_bytes)
+
+
+def held_outputs(n_rows: int, x_bytes: float) -> int:
+    """How many outputs may hold state for each row at once."""
+    return 1 + int(row_budget(x_bytes) / (8 * _PER_SCORE * n_rows))
 
 
 @contextmanager

@@ -17,7 +17,8 @@ import numpy as np
 from seraplot.backend import memory
 from seraplot.backend.base import Backend, Result
 from seraplot.backend.cpu import CPU
-from seraplot.data.dataset import Dataset, LocalDataset, RowState, summed
+from seraplot.backend.matrix import summed
+from seraplot.data.dataset import Dataset, LocalDataset, RowState
 from seraplot.data.partition import Partition
 
 
@@ -59,7 +60,7 @@ class ClusterDataset(Dataset):
     """
 
     backend = CPU
-    is_resident = False
+    is_resident = is_local = False
 
     def __init__(
         self, client: Any, groups: list[Any], anchors: list[list[Any]], counter: Counter[str]
@@ -75,6 +76,12 @@ class ClusterDataset(Dataset):
         self.n_columns, self.n_outputs, self.is_sparse, self.device, self.accelerated = itemgetter(
             "n_columns", "n_outputs", "is_sparse", "device", "accelerated"
         )(facts[0])
+
+    @property
+    def held_outputs(self) -> int:
+        """Each worker thread has a budget of its own."""
+        share = max(self._group_rows) / self.n_rows
+        return memory.held_outputs(max(self._group_rows), share * self.nbytes)
 
     def traffic(self) -> dict[str, int]:
         return dict(self._counter)

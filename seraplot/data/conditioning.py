@@ -7,7 +7,7 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
-from seraplot.backend.matrix import Matrix, total
+from seraplot.backend.matrix import Dense, Matrix, stacked
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition, total_weight
@@ -31,14 +31,29 @@ _CONVERT_ONCE_ENTRIES = 2**22
 
 @dataclass(frozen=True)
 class Origin:
-    """What was subtracted from X and y before the fit; only the intercept depends on it."""
+    """What was subtracted from X and y before the fit, and which of `width` columns were kept."""
 
     x: np.ndarray | None = None
-    y: float = 0.0
+    y: float | np.ndarray = 0.0  # or one for each target
+    columns: np.ndarray | None = None
+    width: int = 0
 
-    def offset(self, w: np.ndarray) -> np.ndarray:
+    def offset(self, w: np.ndarray, outputs: slice | np.ndarray = slice(None)) -> np.ndarray:
         """The intercept for the user's data less the intercept for the solver's."""
-        return np.full(len(w), self.y) if self.x is None else self.y - w @ self.x
+        y = self.y[outputs] if isinstance(self.y, np.ndarray) else np.full(len(w), self.y)
+        return y if self.x is None else y - w @ self.x
+
+    def kept(self, w: np.ndarray) -> np.ndarray:
+        """The solver's part of the user's coefficients."""
+        return w if self.columns is None else w[:, self.columns]
+
+    def restored(self, w: np.ndarray) -> np.ndarray:
+        """The inverse of `kept`."""
+        if self.columns is None:
+            return w
+        whole = np.zeros((len(w), self.width), w.dtype)
+        whole[:, self.columns] = w
+        return whole
 
 
 @dataclass(frozen=True)
@@ -47,8 +62,8 @@ class _Statistics:
     weight: float
     centre: np.ndarray  # of a few rows
     spread: np.ndarray
-    y_centre: float
-    y_spread: float
+    y_centre: np.ndarray  # of each target
+    y_spread: np.ndarray
 
 
 def prepare(
@@ -71,19 +86,23 @@ def prepare(
     in_range = _SINGLE_RANGE[0] < square_sum / max(1, data.stored) < _SINGLE_RANGE[1]
     is_tiny = data.stored <= _ALWAYS_WIDE_ENTRIES and not data.backend.accelerated
     widen = is_tiny or is_offset or stiffness > _SINGLE_STIFFNESS or not in_range
+    y_shift = first.y_centre * (centre_y & (abs(first.y_centre) > _OFFSET_LIMIT[True] * first.y_spread))
     origin = Origin(
         first.centre if is_offset and centre_x and not data.is_sparse else None,
-        first.y_centre if centre_y and abs(first.y_centre) > _OFFSET_LIMIT[True] * first.y_spread else 0.0,
+        y_shift if len(y_shift) > 1 and y_shift.any() else float(y_shift[0]) + 0.0,
     )
     shift = None if origin.x is None else data.backend.asarray(origin.x)
-    return data.derive(_conditioned, widen, shift, origin.y), origin, math.sqrt(square_sum / data.n_rows)
+    return (
+        data.derive(_conditioned, widen, shift, y_shift.tolist() if y_shift.any() else None),
+        origin,
+        math.sqrt(square_sum / data.n_rows),
+    )
 
 
-def check_values(source: Source, first_row: int = 0) -> float:
-    """The sum of the squares of X, or a `ValueError` that says where a value is not finite or too large."""
+def check_values(source: Source, first_row: int = 0, name: str = "X") -> float:
+    """The sum of the squares, or a `ValueError` that says where a value is not finite or too large."""
     backend = source.backend
-    sums = source.over_chunks(lambda X, _: backend.floats(X.square_sum()))
-    square_sum = float(total(sums))
+    square_sum = float(source.sum_over_chunks(lambda X, _: backend.floats(X.square_sum())))
     if square_sum < MAX_MAGNITUDE**2:
         return square_sum
     # A float32 sum can also overflow on values that are fine, so look at each one.
@@ -96,7 +115,7 @@ def check_values(source: Source, first_row: int = 0) -> float:
         if (bad := np.flatnonzero(~(abs(values) <= MAX_MAGNITUDE))).size:
             row, column = _position(rows, int(bad[0]))
             raise ValueError(
-                describe_value("X", values[bad[0]], f"row {first_row + start + row}, column {column}")
+                describe_value(name, values[bad[0]], f"row {first_row + start + row}, column {column}")
             )
         square_sum += float(values @ values)
     return square_sum
@@ -126,9 +145,13 @@ def _check(partition: Partition) -> float:
 def _count(partition: Partition) -> _Statistics:
     backend, source = partition.backend, partition.source
     square_sum = _check(partition)
-    count = min(partition.n_rows, _SAMPLE_ROWS)
-    rows = backend.asarray(np.arange(count) * partition.n_rows // count)
-    y = np.sort(backend.to_host(backend.xp.take(partition.y, rows)))
+    rows = partition.spaced_rows(_SAMPLE_ROWS)
+    count = rows.shape[0]
+    y = np.sort(
+        backend.to_host(
+            partition.targets(rows) if partition.table else backend.select(partition.y, rows)[None, :]
+        )
+    )
     weight = total_weight(partition)
     sample = source.take(rows)
     if sample.is_sparse:
@@ -140,15 +163,24 @@ def _count(partition: Partition) -> _Statistics:
         values = backend.to_host(sample.dense())
         moved = values - values[0]
         centre, spread = values[0] + moved.sum(axis=0) / count, np.sqrt(CPU.square_sums(moved, 0) / count)
-    return _Statistics(square_sum, weight, centre, spread, float(y[count // 2]), float(y[-1] - y[0]))
+    return _Statistics(square_sum, weight, centre, spread, y[:, count // 2], y[:, -1] - y[:, 0])
 
 
 def widened(partition: Partition) -> Partition:
     """The partition, read in float64."""
-    return _conditioned(partition, True, partition.source.shift, 0.0)
+    return _conditioned(partition, True, partition.source.shift, None)
 
 
-def _conditioned(partition: Partition, widen: bool, shift: Array, y_shift: float) -> Partition:
+def narrowed(partition: Partition) -> Partition:
+    """The partition with a float32 copy of X, which is made once."""
+    if "narrowed" not in partition.cache:
+        backend, single = partition.backend, partition.backend.xp.float32
+        X = stacked(partition.source.over_chunks(lambda X, _: X.astype(single)))
+        partition.cache["narrowed"] = Source(X, backend, single)
+    return replace(partition, source=partition.cache["narrowed"])
+
+
+def _conditioned(partition: Partition, widen: bool, shift: Array, y_shift: list[float] | None) -> Partition:
     backend, source = partition.backend, partition.source
     if widen and (source.dtype != backend.xp.float64 or shift is not None):
         source = replace(source, dtype=backend.xp.float64, shift=shift)
@@ -156,6 +188,9 @@ def _conditioned(partition: Partition, widen: bool, shift: Array, y_shift: float
         _CONVERT_ONCE_ENTRIES, workspace() / 64
     ):
         source = Source(source.whole(), backend, source.dtype)
-    if source is partition.source and not y_shift:
-        return partition
-    return replace(partition, source=source, y=partition.y - y_shift)
+    if y_shift and (table := partition.table):
+        shifted = Dense(table.matrix.dense() - backend.asarray(y_shift), backend)
+        partition = replace(partition, table=replace(table, matrix=shifted))
+    elif y_shift:
+        partition = replace(partition, y=partition.y - y_shift[0])
+    return partition if source is partition.source else replace(partition, source=source)

@@ -1,7 +1,7 @@
 """A data set as solvers see it: run a function on each partition, and add up the small results."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from seraplot.backend import memory
 from seraplot.backend.base import Backend, Result
-from seraplot.backend.matrix import Matrix, total
+from seraplot.backend.matrix import Matrix, summed
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
 
@@ -38,6 +38,7 @@ class Dataset(ABC):
     is_sparse: bool
     is_single: bool  # whether products with X are in float32
     is_resident: bool  # whether X is one matrix in the memory of `backend`
+    is_local: bool  # whether it is one matrix in this process, in memory or on disk
     device: str  # where the partitions are computed
     accelerated: bool  # whether that is an accelerator
     workspace: float  # the budget of a fit on it, in bytes
@@ -49,6 +50,16 @@ class Dataset(ABC):
     @property
     def n_rows(self) -> int:
         return sum(self.sizes)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the entries of X, as they are computed with."""
+        return self.stored * (4 if self.is_single else 8)
+
+    @property
+    def held_outputs(self) -> int:
+        """How many outputs may hold state for each row at once."""
+        return memory.held_outputs(self.n_rows, self.nbytes)
 
     @abstractmethod
     def map(self, function: Callable[..., Result], *args: Any) -> list[Result]:
@@ -83,19 +94,17 @@ def _own(_: Partition, value: Any) -> Any:
     return value
 
 
-def summed(results: Sequence[Any]) -> Any:
-    """The sum of arrays or numbers, or of tuples of them entry by entry."""
-    if len(results) == 1:
-        return results[0]
-    return tuple(map(total, zip(*results, strict=True))) if isinstance(results[0], tuple) else total(results)
-
-
 def row_pass(partition: Partition, function: Callable[[Matrix, slice], tuple[Any, ...]]) -> tuple[Any, ...]:
     """`function(chunk, rows)` over X. It returns row values, which are joined, and last what is added up."""
-    if len(chunks := partition.source.over_chunks(function)) == 1:
-        return chunks[0]
-    *values, sums = zip(*chunks, strict=True)
-    return *(joined(partition.backend, list(pieces)) for pieces in values), summed(sums)
+    pieces: dict[int, list[Any]] = {}
+
+    def sums_of(X: Matrix, rows: slice) -> Any:
+        *pieces[rows.start], sums = function(X, rows)
+        return sums
+
+    sums = partition.sum_over_chunks(sums_of)
+    values = zip(*(pieces[start] for start in sorted(pieces)), strict=True)
+    return *(joined(partition.backend, list(own)) for own in values), sums
 
 
 class LocalDataset(Dataset):
@@ -112,7 +121,8 @@ class LocalDataset(Dataset):
         self.stored = sum(partition.source.matrix.stored for partition in partitions)
         self.is_sparse = source.matrix.is_sparse
         self.is_single = source.dtype == source.backend.xp.float32
-        self.is_resident = len(partitions) == 1 and not (source.is_streamed or source.on_disk)
+        self.is_local = len(partitions) == 1
+        self.is_resident = self.is_local and not (source.is_streamed or source.on_disk)
 
     def map(self, function: Callable[..., Result], *args: Any) -> list[Result]:
         return [

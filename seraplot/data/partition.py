@@ -1,12 +1,18 @@
 """Rows that lie together, with their targets and weights."""
 
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from seraplot.backend.base import Array, Backend
-from seraplot.backend.matrix import spans
-from seraplot.data.source import Source
+import numpy as np
+
+from seraplot.backend.base import Array, Backend, Result
+from seraplot.backend.matrix import Matrix, spans
+from seraplot.backend.memory import row_budget
+from seraplot.data.source import SCORE_BYTES, Source
+from seraplot.data.target_table import TargetTable, signs
 
 # Multiples of an irrational number spread evenly, and those of these two are independent of each other.
 SAMPLING_STEP, HOLDOUT_STEP = 0.41421356237309515, 0.6180339887498949
@@ -18,8 +24,9 @@ class Partition:
     """At least one row. `y` and `weights` are float64 vectors on the source's backend.
 
     `y` is the target itself, ±1 for two classes. Where there are `classes`, it is the number of a row's
-    class, and each of those is an output against the rest. `first_row` is the place of the first row in
-    the whole data set.
+    class, and each of those is an output against the rest. Where there is a `table`, that holds the targets,
+    and `y` only tells how the rows are ordered. `first_row` is the place of the first row in the whole
+    data set.
     """
 
     source: Source
@@ -27,6 +34,7 @@ class Partition:
     weights: Array | None = None
     classes: tuple[int, ...] = ()
     first_row: int = 0
+    table: TargetTable | None = None
     cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -39,7 +47,7 @@ class Partition:
 
     @property
     def n_outputs(self) -> int:
-        return len(self.classes) or 1
+        return self.table.matrix.n_columns if self.table else len(self.classes) or 1
 
     @property
     def codes(self) -> Array:
@@ -51,25 +59,62 @@ class Partition:
         """A copy of the numbered rows, on the backend."""
         X, xp = self.source.take(rows), self.backend.xp
         weights = None if self.weights is None else xp.take(self.weights, rows)
-        return Partition(Source(X, self.backend, X.dtype), xp.take(self.y, rows), weights, self.classes)
+        source, table = Source(X, self.backend, X.dtype), self.table and self.table.take(rows)
+        return Partition(source, xp.take(self.y, rows), weights, self.classes, table=table)
 
     def of_outputs(self, outputs: list[int]) -> "Partition":
         """The same rows with only the numbered outputs."""
-        narrowed = replace(self, classes=tuple(self.classes[k] for k in outputs) if self.classes else ())
+        if len(outputs) == self.n_outputs:
+            return self
+        classes = tuple(self.classes[k] for k in outputs) if self.classes else ()
+        narrowed = replace(self, classes=classes, table=self.table and self.table.of_outputs(outputs))
         vars(narrowed)["cache"] = self.cache  # which holds nothing that depends on the outputs
         return narrowed
 
+    def over_chunks(self, function: Callable[[Matrix, slice], Result]) -> list[Result]:
+        """`function(chunk, rows)` for chunks whose scores for all the outputs fit the budget."""
+        return self.source.over_chunks(function, self.n_outputs)
+
+    def sum_over_chunks(
+        self, function: Callable[[Matrix, slice], Any], score_bytes: int = SCORE_BYTES
+    ) -> Any:
+        return self.source.sum_over_chunks(function, self.n_outputs, score_bytes)
+
+    def spaced_rows(self, most: int) -> Array:
+        """The numbers of up to so many rows, evenly spread."""
+        count = min(self.n_rows, most)
+        return self.backend.asarray(np.arange(count) * self.n_rows // count)
+
     def stretches(self) -> list[slice]:
         """The rows in pieces whose temporaries stay in a CPU's cache, for work that does not read X."""
-        count = -(-self.n_rows * self.n_outputs // _STRETCH_VALUES)
-        if count == 1 or self.backend.accelerated:
+        accelerated, budget = self.backend.accelerated, row_budget(self.source.nbytes)
+        count = math.ceil(
+            self.n_rows * self.n_outputs / (budget / SCORE_BYTES if accelerated else _STRETCH_VALUES)
+        )
+        if count == 1 or (accelerated and self.n_outputs == 1):
             return [slice(None)]
         return [slice(start, stop) for start, stop in spans(self.n_rows, count)]
 
-    def targets(self, rows: slice | Array = slice(None)) -> Array:
-        """Targets (K, m), which are ±1 for one class against the rest."""
-        y = self.backend.select(self.y, rows)[None, :]
-        return 2.0 * self.backend.floats(y == self._class_numbers) - 1.0 if self.classes else y
+    def targets(self, rows: slice | Array = slice(None), dtype: Any = None, is_packed: bool = False) -> Array:
+        """Targets (K, m), by default in float64 and laid out like scores. A class's or a label's are ±1."""
+        backend, xp, is_by_row = self.backend, self.backend.xp, self.source.matrix.is_sparse and not is_packed
+        dtype = xp.float64 if dtype is None else dtype
+        if self.table:
+            values = self.table.values(rows, dtype).T
+            return values if is_by_row else backend.packed(values)
+        y = backend.select(self.y, rows)
+        if not self.classes:
+            return xp.astype(y, dtype, copy=False)[None, :]
+        numbers = self._class_numbers
+        return signs(backend, (y[:, None] == numbers).T if is_by_row else y == numbers[:, None], dtype)
+
+    def own_targets(self, rows: Array) -> Array:
+        """A classifier's targets at each output's own `rows` (K, m)."""
+        backend = self.backend
+        if self.table:
+            return self.table.own_values(rows)
+        y = backend.select(self.y, rows)
+        return signs(backend, y == self._class_numbers[:, None], y.dtype) if self.classes else y
 
     def weighted(self, values: Array, rows: slice | Array = slice(None)) -> Array:
         """`values` of the given rows, each times its row's weight."""
@@ -77,8 +122,8 @@ class Partition:
 
     def row_weights(self, factor: Any = 1.0, rows: slice | Array = slice(None)) -> Array:
         """The weight of each of the given rows, which is 1 by default, times `factor`."""
-        count = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else rows.shape[0]
-        return self.weighted(self.backend.zeros(count) + factor, rows)
+        shape = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else rows.shape
+        return self.weighted(self.backend.zeros(shape) + factor, rows)
 
     def row_sums(self, values: Array, rows: slice | Array = slice(None)) -> Array:
         """`Σ sᵢ valuesᵢ` over the given rows, for each output."""
@@ -105,7 +150,12 @@ class Partition:
 
     @functools.cached_property
     def _class_numbers(self) -> Array:
-        return self.backend.asarray([[float(number)] for number in self.classes])
+        return self.backend.asarray([float(number) for number in self.classes])
+
+
+def class_masses(partition: Partition, count: int) -> Array:
+    """The total weight of each of `count` classes."""
+    return partition.backend.bin_sums(partition.codes, partition.row_weights(), count)
 
 
 def total_weight(partition: Partition) -> float:

@@ -28,9 +28,11 @@ from seraplot.estimators.precision import suits_single
 from seraplot.estimators.scorer import Finish, Scorer
 from seraplot.inputs import dask_input
 from seraplot.inputs.table import output_count
+from seraplot.inputs.target_columns import column_count
 from seraplot.inputs.training import Training, training_data
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
+from seraplot.objectives.softmax import Softmax
 from seraplot.persistence import files
 from seraplot.persistence.checkpoints import checkpoint_path
 from seraplot.solvers.method import Plan
@@ -47,6 +49,7 @@ class LinearModel(BaseEstimator):
     # The defaults are for coefficients that are set by hand.
     _intercept = np.zeros(1)  # (K,), float64
     _classes: np.ndarray | None = None
+    _is_multilabel = False
     _scores_in_single = False
     device: str
     fit_intercept: bool
@@ -58,7 +61,7 @@ class LinearModel(BaseEstimator):
 
     @property
     def coef_(self) -> Any:
-        """The coefficients: `(p,)`, or `(K, p)` for more than two classes."""
+        """The coefficients: `(p,)`, or `(K, p)` for more than two classes or several columns of y."""
         self._check_fitted()
         return self._exposed(self._coef[0] if len(self._coef) == 1 else self._coef)
 
@@ -69,7 +72,7 @@ class LinearModel(BaseEstimator):
 
     @property
     def intercept_(self) -> Any:
-        """The intercept: a float, or `(K,)` for more than two classes."""
+        """The intercept: a float, or `(K,)` where `coef_` has K rows."""
         self._check_fitted()
         intercept = self._own_scorer().intercept
         return float(intercept[0]) if len(intercept) == 1 else self._exposed(intercept)
@@ -133,6 +136,13 @@ class LinearModel(BaseEstimator):
     @abstractmethod
     def _loss(self) -> Loss: ...
 
+    def _is_multinomial(self) -> bool:
+        return False
+
+    def _loss_on(self, data: Dataset) -> Loss:
+        """With two classes the softmax is the binary model."""
+        return Softmax() if self._is_multinomial() and data.n_outputs > 1 else self._loss()
+
     @abstractmethod
     def _penalty(self) -> Penalty: ...
 
@@ -177,6 +187,11 @@ class LinearModel(BaseEstimator):
         self._check_parameters()
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        if self._is_multinomial() and (count := column_count(y)) > 1:
+            raise ValueError(
+                f"multi_class='multinomial' needs one class for each row, but y has {count} columns. "
+                "Pass y.argmax(axis=1) for one-hot rows, or multi_class='ovr' for several labels."
+            )
         names, may_fall_back = self._column_names(X), False
         class_weight = getattr(self, "class_weight", None)
 
@@ -189,7 +204,8 @@ class LinearModel(BaseEstimator):
                 X, y, sample_weight, self._classifies, device, on_upload, class_weight, classes
             ) as training:
                 known = {"n_features_in_": training.data.n_columns, "device_": training.data.device}
-                outcome = run(training, known | names | {"_classes": training.classes})
+                of_y = {"_classes": training.classes, "_is_multilabel": training.is_multilabel}
+                outcome = run(training, known | names | of_y)
                 own = outcome.attributes
                 own["_scores_in_single"] = suits_single(
                     training.data, own["_coef"], own["_intercept"], self._classifies
@@ -224,6 +240,10 @@ class LinearModel(BaseEstimator):
         """The fitted model as the start of a fit on `training`."""
         data, backend = training.data, training.data.backend
         (scorer := self._own_scorer()).check_width(data.n_columns)
+        if self._is_multilabel or training.is_multilabel or not self._classifies:
+            self._check_target_columns(
+                data.n_outputs if training.is_multilabel or not self._classifies else 1
+            )
         if self._classes is not None and not np.array_equal(self._classes, np.asarray(training.classes)):
             raise ValueError(
                 f"warm_start=True needs the classes of the last fit, {self._classes.tolist()}, "
@@ -232,7 +252,14 @@ class LinearModel(BaseEstimator):
         if len(self._coef) != data.n_outputs:
             raise ValueError(f"coef_ has {len(self._coef)} rows, but y needs {data.n_outputs}.")
         b = (scorer.intercept - origin.offset(self._coef)) * self.fit_intercept
-        return Model(backend.asarray(self._coef.astype(float)), backend.asarray(b))
+        return Model(backend.asarray(origin.kept(self._coef).astype(float)), backend.asarray(b))
+
+    def _check_target_columns(self, count: int) -> None:
+        expected = len(self._coef) if self._is_multilabel or not self._classifies else 1
+        if count != expected:
+            raise ValueError(
+                f"y has {count} column{'s' * (count != 1)}, but the model was fitted on {expected}."
+            )
 
     # Predicting
 
@@ -260,7 +287,9 @@ class LinearModel(BaseEstimator):
 
     def _own_scorer(self) -> Scorer:
         count, intercept = len(self._coef), self._intercept
-        expected = output_count(self._classes) if self._classes is not None or not self._classifies else count
+        expected = count
+        if self._classes is not None:
+            expected = len(self._classes) if self._is_multilabel else output_count(self._classes)
         if len(intercept) not in (1, count) or count != expected:
             raise ValueError(
                 f"coef_ has {count} rows and intercept_ {len(intercept)} values, "
@@ -279,11 +308,16 @@ class LinearModel(BaseEstimator):
     def _score_parts(self, X: Any, y: Any, sample_weight: Any, part: Callable[..., Any]) -> list[Any]:
         """`part(X, y, weights, scorer, first_row)` of each chunk, computed where the chunk lies."""
         scorer = self._scorer(X)
+        self._check_target_columns(max(1, column_count(y)))
         if not dask_input.is_collection(X):
             return [part(X, dask_input.in_memory(y), dask_input.in_memory(sample_weight), scorer, 0)]
         with dask_input.cluster_client() as client:
             return list(
-                client.gather(dask_input.aligned_chunks(client, X, y, sample_weight).each(part, scorer))
+                client.gather(
+                    dask_input.aligned_chunks(client, X, y, sample_weight, self._classifies).each(
+                        part, scorer
+                    )
+                )
             )
 
 

@@ -38,6 +38,7 @@ def identity(model: Any, training: Training, known: dict[str, Any]) -> dict[str,
         labels = classes if classes.dtype.hasobject else classes.astype(str)
         named["the list of classes in the y data"] = labels.tolist()
     named["the shape of X"] = [data.n_rows, data.n_columns]
+    named["the number of outputs"] = data.n_outputs
     named["the dtype of X"] = "float32" if data.is_single else "float64"
     for name, value in zip(("X", "y", "sample_weight"), data.sum(_checksums), strict=True):
         named[f"the {name} data"] = f"{value % MODULUS:016x}"
@@ -48,7 +49,8 @@ def _checksums(partition: Partition) -> tuple[int, ...]:
     backend, first_row = partition.backend, partition.first_row
     weights = partition.row_weights()
     of_X = sum(partition.source.over_chunks(lambda X, rows: checksum(X, first_row + rows.start)))
-    return of_X, *(checksum(Dense(vector[:, None], backend), first_row) for vector in (partition.y, weights))
+    y = partition.table.matrix if partition.table else Dense(partition.y[:, None], backend)
+    return of_X, checksum(y, first_row), checksum(Dense(weights[:, None], backend), first_row)
 
 
 def with_run(record: Record, driver: Driver, run: Run, origin: Origin, batch_size: int | None) -> Record:
@@ -88,7 +90,7 @@ def with_run(record: Record, driver: Driver, run: Run, origin: Origin, batch_siz
         "seed": problem.seed,
         "batch_size": batch_size,
         "passes": run.passes,
-        "origin_y": origin.y,
+        "origin_y": np.asarray(origin.y).tolist(),
     }
     document |= {"revision": STATE_REVISION, "groups": groups}
     return Record(record.document | {"checkpoint": document}, record.arrays | arrays)
@@ -98,13 +100,16 @@ def read_run(record: Record, driver: Driver, origin: Origin) -> Run:
     """A method's state is kept only where that method will find everything as it left it."""
     document, data, backend = record.document["checkpoint"], driver.problem.data, driver.problem.backend
     # Other partitions may have chosen another origin; the same one moves nothing.
-    then = Origin(record.arrays.get("origin_x"), document["origin_y"])
+    y = document["origin_y"]
+    then = Origin(record.arrays.get("origin_x"), np.array(y) if isinstance(y, list) else y)
     is_unchanged = (
         document["revision"] == STATE_REVISION
-        and then.y == origin.y
+        and np.array_equal(then.y, origin.y)
         and np.array_equal(np.asarray(then.x), np.asarray(origin.x))
     )
     readers: dict[str, Any] = {"rows": data.distribute, "host": np.asarray, "device": backend.asarray}
+
+    is_joint = driver.problem.loss.is_joint
 
     def read_group(number: int, stored: dict[str, Any]) -> Group:
         prefix, count = f"group/{number}/", len(stored["outputs"])
@@ -112,9 +117,15 @@ def read_run(record: Record, driver: Driver, origin: Origin) -> Run:
             name.removeprefix(prefix): a for name, a in record.arrays.items() if name.startswith(prefix)
         }
 
+        has_same_columns = own["best_w"].shape[-1] == data.n_columns
+
         def model(name: str) -> Model:
-            w, b = own[f"{name}_w"].reshape(count, data.n_columns), own[f"{name}_b"].reshape(count)
-            return Model(backend.asarray(w), backend.asarray(b + (then.offset(w) - origin.offset(w))))
+            rows, outputs = data.n_outputs if is_joint else count, np.array(stored["outputs"])
+            w = own[f"{name}_w"] if has_same_columns else origin.kept(own[f"{name}_w"])
+            w, b = w.reshape(rows, data.n_columns), own[f"{name}_b"].reshape(rows)
+            return Model(
+                backend.asarray(w), backend.asarray(b + (then.offset(w, outputs) - origin.offset(w, outputs)))
+            )
 
         state = {name: values.decode(value) for name, value in stored["state"].items()}
         places = (name.partition("/") for name in own)
@@ -130,12 +141,14 @@ def read_run(record: Record, driver: Driver, origin: Origin) -> Run:
             is_widened=stored["is_widened"],
             **{name: own[name].reshape(count) for name in _VECTORS},
         )
-        if is_unchanged and stored["method"] == _name_at(driver, group.stage):
+        if is_unchanged and has_same_columns and stored["method"] == _name_at(driver, group.stage):
             return group
         return group.restarted(driver.first_warm_stage, kept=())
 
     groups = [read_group(number, stored) for number, stored in enumerate(document["groups"])]
-    if sorted(output for group in groups for output in group.outputs) != list(range(data.n_outputs)):
+    if sorted(output for group in groups for output in group.outputs) != list(
+        range(driver.problem.n_objectives)
+    ):
         raise ValueError("the groups do not hold each output once")
     return driver.resumed(Run(groups=groups, iteration=int(document["iteration"]), passes=document["passes"]))
 

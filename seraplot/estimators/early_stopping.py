@@ -6,10 +6,9 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import Dataset, summed
-from seraplot.data.partition import HOLDOUT_STEP, Partition, total_weight
-from seraplot.estimators.scorer import class_numbers
-from seraplot.inputs.training import class_masses
+from seraplot.data.dataset import Dataset
+from seraplot.data.partition import HOLDOUT_STEP, Partition, class_masses, total_weight
+from seraplot.estimators.scorer import class_numbers, mean_r2
 from seraplot.objectives.losses import regression_loss
 from seraplot.objectives.penalty import Penalty
 from seraplot.solvers.problem import Model, baseline
@@ -21,11 +20,17 @@ _SQUARED = regression_loss("squared_error", 0.0)
 class Holdout:
     """About `fraction` of the rows of each class, unless that would leave the class out of training."""
 
-    def __init__(self, data: Dataset, classifies: bool, fraction: float, seed: int) -> None:
+    def __init__(
+        self, data: Dataset, classifies: bool, is_multilabel: bool, fraction: float, seed: int
+    ) -> None:
         backend, turn = data.backend, float(np.random.default_rng(seed).random())
-        fractions = np.full(max(2, data.n_outputs), fraction) if classifies else np.array([fraction])
+        has_classes = classifies and not is_multilabel
+        fractions = np.full(max(2, data.n_outputs) if has_classes else 1, fraction)
         self.training = data.derive(_split, backend.asarray(fractions), turn, False)
-        if classifies and not (masses := backend.to_host(self.training.sum(class_masses))).all():
+        if (
+            has_classes
+            and not (masses := backend.to_host(self.training.sum(class_masses, len(fractions)))).all()
+        ):
             fractions = fractions * (masses > 0)
             self.training = data.derive(_split, backend.asarray(fractions), turn, False)
         self._held = data.derive(_split, backend.asarray(fractions), turn, True)
@@ -35,14 +40,15 @@ class Holdout:
                 f"validation_fraction={fraction} of {data.n_rows} rows leaves none to validate or "
                 "none to train on. Change it, or set early_stopping=False."
             )
-        self._spread = None if classifies else float(baseline(self._held, _SQUARED, True).loss[0])
+        self._spread = None if classifies else baseline(self._held, _SQUARED, True).loss
 
     def score(self, model: Model) -> float:
         """Accuracy or R² on the held-out rows."""
         if self._spread is None:
             return float(self._held.sum(_hits, model)) / self._weight
-        error = float(evaluate(self._held, _SQUARED, Penalty(0.0), 1.0, model)[1][0])
-        return 1 - error / self._spread if self._spread else float(error == 0)
+        return mean_r2(
+            evaluate(self._held, _SQUARED, Penalty(0.0), 1.0, model, keeps_scores=False)[1], self._spread
+        )
 
 
 def has_stalled(scores: list[float], tol: float, patience: int) -> bool:
@@ -64,7 +70,10 @@ def _hits(partition: Partition, model: Model) -> Array:
     backend, codes = partition.backend, partition.codes
 
     def hits(X: Matrix, rows: slice) -> Array:
-        is_right = class_numbers(backend, model.scores(X)) == codes[rows]
+        if partition.table:
+            is_right = backend.xp.all((model.scores(X) > 0.0) == (partition.targets(rows) > 0.0), axis=0)
+        else:
+            is_right = class_numbers(backend, model.scores(X)) == codes[rows]
         return backend.xp.sum(partition.weighted(backend.floats(is_right), rows))
 
-    return summed(partition.source.over_chunks(hits))
+    return partition.sum_over_chunks(hits)

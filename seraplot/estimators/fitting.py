@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from seraplot.data.columns import without_unused
 from seraplot.estimators import checkpointing, records
 from seraplot.estimators.early_stopping import Holdout, has_stalled
 from seraplot.estimators.history import History
@@ -32,6 +33,9 @@ class Fit:
     ) -> None:
         self.model, self.training, self.known = model, training, known
         data, self.origin, row_length = model._prepared(training.data, may_shift=True)
+        if getattr(model, "precondition", True):  # the textbook rule decays a warm start's unused columns
+            width, (data, used) = data.n_columns, without_unused(data)
+            self.origin = replace(self.origin, columns=used, width=width)
         self.checkpoint, record = None, None
         if checkpoint_id is not None:
             self.checkpoint = Checkpoint(checkpoint_id, checkpointing.identity(model, training, known))
@@ -44,10 +48,12 @@ class Fit:
         self.options = model._minibatch_options(data, seed, batch_size)
         self.holdout = None
         if getattr(model, "early_stopping", False):
-            self.holdout = Holdout(data, model._classifies, float(model.validation_fraction), seed)
+            self.holdout = Holdout(
+                data, model._classifies, training.is_multilabel, float(model.validation_fraction), seed
+            )
         problem = pose(
             self.holdout.training if self.holdout else data,
-            model._loss(),
+            model._loss_on(data),
             model._penalty(),
             cost=model._cost(),
             fit_intercept=bool(model.fit_intercept),

@@ -23,15 +23,15 @@ class Outcome:
 
 
 def coefficients(backend: Backend, model: Model, origin: Origin, is_single: bool) -> dict[str, Any]:
-    """The solver's model as fitted attributes."""
-    w = np.array(backend.to_host(model.w), np.float32 if is_single else np.float64, order="C")
+    """The solver's model as fitted attributes, which may share its memory."""
+    w = np.ascontiguousarray(backend.to_host(model.w), np.float32 if is_single else np.float64)
     # The offset of the rounded w, so that a column far from zero does not magnify the rounding.
     b = backend.to_host(model.b) + origin.offset(w)
     if not (np.isfinite(w).all() and np.isfinite(b).all()):
         raise ValueError(
             f"The coefficients for this data are outside the range of {w.dtype}. Rescale X or y."
         )
-    return {"_coef": w, "_intercept": b}
+    return {"_coef": origin.restored(w if w.flags.writeable else w.copy()), "_intercept": b}
 
 
 def shortfall(model: Any, status: Status, gap: float) -> str | None:

@@ -3,8 +3,11 @@
 import numpy as np
 
 from seraplot.backend.base import Array
+from seraplot.backend.matrix import Matrix, stacked
+from seraplot.data.columns import narrowed_to_used
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
+from seraplot.data.source import joined
 from seraplot.solvers.problem import EPS
 
 _SAMPLE_ROWS = 128
@@ -17,20 +20,20 @@ def suits_single(data: Dataset, coef: np.ndarray, intercept: np.ndarray, classif
     if not data.is_single or coef.dtype != np.float32:
         return False
     backend = data.backend
-    samples = data.map(_sample, backend.asarray(coef.astype(float)))
-    products, squares, y = (
-        np.concatenate([backend.to_host(part) for part in parts], -1) for parts in zip(*samples, strict=True)
-    )
-    error = EPS[True] * (np.sqrt(squares.mean(axis=1)) + abs(intercept)).max()
+    pieces, targets = zip(*data.map(_sample, classifies), strict=True)
+    X, w = narrowed_to_used(stacked(pieces).astype(backend.xp.float64), coef)
+    w = backend.floats(w)
+    products, squares = backend.read(X.scores(w), X.square_scores(w * w))
+    error = EPS[True] * (np.sqrt(squares.mean(axis=1)) + abs(intercept))
     # Quartiles, since one far row says nothing of the precision that the others need.
-    low, high = np.sort(products)[:, [len(y) // 4, 3 * len(y) // 4]].T
-    spread = (high - low).max()
-    residual = 1.0 if classifies else np.median(abs(y - products[0] - intercept[0]))
-    return bool(error <= _HARMLESS * min(spread, max(residual, _HARMLESS * spread)))
+    low, high = np.sort(products)[:, [X.n_rows // 4, 3 * X.n_rows // 4]].T
+    spread, residual = (high - low).max(), 1.0  # classes are compared with each other, in one unit
+    if not classifies:
+        y = backend.to_host(joined(backend, list(targets)))
+        spread, residual = high - low, np.median(abs(y - products - intercept[:, None]), axis=1)
+    return bool((error <= _HARMLESS * np.minimum(spread, np.maximum(residual, _HARMLESS * spread))).all())
 
 
-def _sample(partition: Partition, w: Array) -> tuple[Array, Array, Array]:
-    backend, count = partition.backend, min(partition.n_rows, _SAMPLE_ROWS)
-    rows = backend.asarray(np.arange(count) * partition.n_rows // count)
-    X = partition.source.take(rows).astype(backend.xp.float64)
-    return X.scores(w), X.square_scores(w * w), backend.xp.take(partition.y, rows)
+def _sample(partition: Partition, classifies: bool) -> tuple[Matrix, Array]:
+    rows = partition.spaced_rows(_SAMPLE_ROWS)
+    return partition.source.take(rows), None if classifies else partition.targets(rows)

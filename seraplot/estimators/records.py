@@ -8,7 +8,17 @@ from seraplot.estimators import streams
 from seraplot.persistence import values
 from seraplot.persistence.files import Record
 
-_PLAIN_ATTRIBUTES = ("n_iter_", "device_", "history_", "C_", "dual_gap_", "t_", "_posed", "_scores_in_single")
+_PLAIN_ATTRIBUTES = (
+    "n_iter_",
+    "device_",
+    "history_",
+    "C_",
+    "dual_gap_",
+    "t_",
+    "_posed",
+    "_scores_in_single",
+    "_is_multilabel",
+)
 
 
 def to_record(model: Any, fitted: dict[str, Any]) -> Record:

@@ -11,6 +11,7 @@ from seraplot.backend import memory
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.interchange import locate
 from seraplot.backend.matrix import Matrix
+from seraplot.data.columns import narrowed_to_used
 from seraplot.data.conditioning import check_values
 from seraplot.data.source import Source
 from seraplot.inputs import dask_input
@@ -23,6 +24,11 @@ Finish: TypeAlias = Callable[[Backend, Array], Array]
 def class_numbers(backend: Backend, scores: Array) -> Array:
     xp = backend.xp
     return xp.astype(scores[0, :] > 0.0, xp.int64) if scores.shape[0] == 1 else xp.argmax(scores, axis=0)
+
+
+def mean_r2(errors: np.ndarray, spreads: np.ndarray) -> float:
+    """From each target's squared error and its scatter."""
+    return float(np.where(spreads > 0, 1 - errors / np.where(spreads > 0, spreads, 1.0), errors == 0).mean())
 
 
 @dataclass(frozen=True)
@@ -67,9 +73,10 @@ class Scorer:
         backend, xp = features.matrix.backend, features.matrix.backend.xp
         self.check_width(features.matrix.n_columns)
         is_single = features.is_single and self.is_single
-        source = Source(features.matrix, backend, xp.float32 if is_single else xp.float64)
+        dtype = xp.float32 if is_single else xp.float64
         with backend.active(), memory.budget(memory.prediction_workspace(backend)):
-            w, b = backend.asarray(self.coef), backend.asarray(self.intercept)[:, None]
+            matrix, w = narrowed_to_used(features.matrix, self.coef)
+            w, b = xp.astype(w, dtype, copy=False), backend.asarray(self.intercept)[:, None]
 
             def predict(chunk: Matrix, _: slice) -> Array:
                 scores = chunk.scores(w, b)
@@ -77,9 +84,9 @@ class Scorer:
                 # NaN or infinity in X always shows in the scores.
                 return finish(backend, scores) if bool(xp.all(xp.isfinite(scores))) else None
 
-            pieces = source.over_chunks(predict)
+            pieces = Source(matrix, backend, dtype).over_chunks(predict, len(self.coef))
             if any(piece is None for piece in pieces):
-                check_values(source)
+                check_values(Source(features.matrix, backend, dtype))
                 raise ValueError("X holds values so large that their scores overflow. Rescale it.")
             if len(pieces) == 1:
                 return pieces[0]

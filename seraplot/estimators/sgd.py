@@ -1,6 +1,7 @@
 """SGDClassifier and SGDRegressor."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +13,15 @@ from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import OPTIONAL_TOL, one_of
 from seraplot.estimators.sgd_fit import SGD
 from seraplot.inputs.dask_input import in_memory
+from seraplot.inputs.target_columns import column_count
 from seraplot.inputs.targets import read_labels
 from seraplot.objectives.losses import Loss, classification_loss, regression_loss
-from seraplot.objectives.probabilities import log_probabilities, probabilities
+from seraplot.objectives.probabilities import (
+    label_log_probabilities,
+    label_probabilities,
+    log_probabilities,
+    probabilities,
+)
 
 
 def _has_probabilities(model: "SGDClassifier") -> bool:
@@ -25,9 +32,9 @@ def _has_probabilities(model: "SGDClassifier") -> bool:
     return True
 
 
-def _by_row(function: Any, loss: str, backend: Backend, scores: Array) -> Array:
+def _by_row(function: Any, link: str, backend: Backend, scores: Array) -> Array:
     # In float32 they would not sum to one closely enough for scikit-learn's metrics.
-    return function(backend, loss, backend.floats(scores)).T
+    return function(backend, link, backend.floats(scores)).T
 
 
 @naming_its_methods
@@ -36,7 +43,7 @@ class SGDClassifier(LinearClassifier, SGD):
 
     It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default is proven
     to end within 0.1% of the optimum. The intercept is not penalised. More than two classes are fitted
-    one against the rest.
+    one against the rest, or as one softmax. A y of several columns of 0 and 1 is several labels.
 
     Parameters
     ----------
@@ -58,6 +65,8 @@ class SGDClassifier(LinearClassifier, SGD):
         `½‖w‖²`, `‖w‖₁`, a mix of the two, or none. L1 gives exact zeros.
     l1_ratio : float
         The share of L1 under "elasticnet".
+    multi_class : {"ovr", "multinomial"}
+        With "multinomial" and "log_loss", L is the softmax's: logistic regression with `alpha = 1 / (C Σs)`.
     class_weight : dict or "balanced", optional
         Multiplies each row's weight by that of its class.
     batch_size : int, optional
@@ -106,6 +115,7 @@ class SGDClassifier(LinearClassifier, SGD):
 
     _own_rules = {
         "loss": one_of(("hinge", "squared_hinge", "log_loss", "modified_huber")),
+        "multi_class": one_of(("ovr", "multinomial")),
         "tol": OPTIONAL_TOL,
     }
 
@@ -120,6 +130,7 @@ class SGDClassifier(LinearClassifier, SGD):
         *,
         penalty: str | None = "l2",
         l1_ratio: float = 0.15,
+        multi_class: str = "ovr",
         class_weight: dict[Any, float] | str | None = None,
         batch_size: int | None = None,
         precondition: bool = True,
@@ -142,6 +153,7 @@ class SGDClassifier(LinearClassifier, SGD):
         self.eta0 = eta0
         self.penalty = penalty
         self.l1_ratio = l1_ratio
+        self.multi_class = multi_class
         self.class_weight = class_weight
         self.batch_size = batch_size
         self.precondition = precondition
@@ -159,13 +171,21 @@ class SGDClassifier(LinearClassifier, SGD):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Take one pass over a chunk of any size, going on from earlier calls or from `fit`.
 
-        The first call needs `classes`: every label that any chunk will hold.
+        The first call needs `classes`: every label that any chunk will hold. A y of several columns needs none.
         """
         if isinstance(self.class_weight, str):
             raise ValueError(
                 f"class_weight={self.class_weight!r} cannot be used with partial_fit, which does not see "
                 "all the rows at once. Pass a dict of weights."
             )
+        if (count := column_count(y)) > 1:
+            if classes is not None and len(classes) != count and list(classes) != [0, 1]:
+                raise ValueError(
+                    f"classes has {len(classes)} labels, but y has {count} columns. Leave classes out."
+                )
+            return self._learn_chunk(X, y, sample_weight, None)
+        if self._is_multilabel:
+            self._check_target_columns(1)
         known = self._sorted_classes()
         if classes is None and known is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
@@ -182,13 +202,25 @@ class SGDClassifier(LinearClassifier, SGD):
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
-        """The probability of each class, `(n, len(classes_))`, for "log_loss" and "modified_huber"."""
-        return self._predicted(X, functools.partial(_by_row, probabilities, self.loss))
+        """The probability of each class or label, `(n, len(classes_))`, for "log_loss" and "modified_huber"."""
+        return self._probabilities(X, label_probabilities if self._is_multilabel else probabilities)
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
         """The logarithm of `predict_proba`; for "log_loss" it is finite at any score."""
-        return self._predicted(X, functools.partial(_by_row, log_probabilities, self.loss))
+        return self._probabilities(X, label_log_probabilities if self._is_multilabel else log_probabilities)
+
+    def _probabilities(self, X: Any, function: Callable[[Backend, str, Array], Array]) -> Any:
+        link = "softmax" if self._is_multinomial() else self.loss
+        return self._predicted(X, functools.partial(_by_row, function, link))
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if self._is_multinomial() and self.loss != "log_loss":
+            raise ValueError(f"multi_class='multinomial' needs loss='log_loss', not loss={self.loss!r}.")
+
+    def _is_multinomial(self) -> bool:
+        return self.multi_class == "multinomial"
 
     def _loss(self) -> Loss:
         return classification_loss(self.loss)

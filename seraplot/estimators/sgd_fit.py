@@ -18,6 +18,7 @@ from seraplot.objectives.penalty import Penalty
 from seraplot.solvers import stream
 from seraplot.solvers.methods import minibatch
 from seraplot.solvers.methods.steps import Options
+from seraplot.solvers.problem import Model
 from seraplot.solvers.stream import Stream
 
 
@@ -46,8 +47,9 @@ class SGD(LinearModel):
         ----------
         X : array, sparse matrix, data frame, memory map or Dask collection of shape (n, p)
             The rows, which need no scaling and are never changed.
-        y : array-like of shape (n,)
-            Labels of any sortable type, or real targets.
+        y : array-like of shape (n,) or (n, K)
+            Labels of any sortable type, or real targets. K columns are K targets, or for a classifier
+            K labels as 0 and 1, dense or sparse.
         checkpoint_id : str, optional
             Save the run under this name as it goes, and resume it if it exists.
         sample_weight : array-like of shape (n,), optional
@@ -92,7 +94,7 @@ class SGD(LinearModel):
         """The parameters that a stream's preconditioner and step schedule were built for."""
         penalty = self._penalty()
         return [
-            self.loss,
+            "softmax" if self._is_multinomial() else self.loss,
             getattr(self, "epsilon", None),
             penalty.curvature,
             penalty.threshold,
@@ -103,7 +105,7 @@ class SGD(LinearModel):
     def _step_stream(self, training: Training, known: dict[str, Any]) -> Outcome:
         (data, origin, _), backend = self._prepared(training.data, may_shift=False), training.data.backend
         chunk, posing = (
-            stream.Chunk(data, self._loss(), self._penalty(), bool(self.fit_intercept)),
+            stream.Chunk(data, self._loss_on(data), self._penalty(), bool(self.fit_intercept)),
             self._posing(),
         )
         seen = vars(self).get("t_", 0)  # coefficients that were set by hand have seen no rows
@@ -124,9 +126,8 @@ class SGD(LinearModel):
             history.add({"objective": float(objective.sum()), "method": "stream", "passes": 1.0})
         counts = {"n_iter_": 1, "t_": seen + data.n_rows, "history_": history.entries}
         own = {"_stream": stream_on(state, backend, CPU), "_posed": posing}
-        return Outcome(
-            known | counts | own | coefficients(backend, state.average, origin, training.is_single)
-        )
+        average = Model(1.0 * state.average.w, state.average.b)  # users may write to `coef_`
+        return Outcome(known | counts | own | coefficients(backend, average, origin, training.is_single))
 
     def _is_own_stream(self) -> bool:
         """Whether the coefficients are still the stream's, and have not been set by hand."""

@@ -22,8 +22,9 @@ class _SVM(LinearModel):
         ----------
         X : array, sparse matrix, data frame, memory map or Dask collection of shape (n, p)
             The rows, which need no scaling and are never changed.
-        y : array-like of shape (n,)
-            Labels of any sortable type, or real targets.
+        y : array-like of shape (n,) or (n, K)
+            Labels of any sortable type, or real targets. K columns are K targets, or for a classifier
+            K labels as 0 and 1, dense or sparse.
         sample_weight : array-like of shape (n,), optional
             An integer weight equals repeating the row.
         checkpoint_id : str, optional

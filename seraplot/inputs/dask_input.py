@@ -1,5 +1,6 @@
 """Dask arrays and data frames. Dask is imported only once one of its collections has been passed."""
 
+import itertools
 import math
 import os
 import platform
@@ -12,10 +13,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from seraplot.backend import devices
+from seraplot.backend.cpu import CPU
 from seraplot.backend.matrix import spans
 from seraplot.data.cluster import ClusterDataset
 from seraplot.data.dataset import Dataset
 from seraplot.inputs.table import Table, local_dataset
+from seraplot.inputs.target_columns import column_count, read_columns
 from seraplot.inputs.targets import length_message, read_vector
 
 Reader: TypeAlias = Callable[[Any, Any, Any, int], Table]  # X, y, weights and the first row
@@ -100,7 +104,8 @@ def _persisted(client: Any, values: list[Any]) -> list[Any]:
     return values
 
 
-def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
+def aligned_chunks(client: Any, X: Any, y: Any, weights: Any, classifies: bool) -> Chunks:
+    import dask
     import dask.array as da
     from distributed import futures_of
 
@@ -122,6 +127,10 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any) -> Chunks:
             return [vector] * len(sizes)
         if hasattr(vector, "to_dask_array"):
             vector = _as_array(vector)
+        elif name == "y" and column_count(vector) > 1 and not is_collection(vector):
+            matrix = devices.place(read_columns(vector, starts[-1], classifies).matrix, CPU, is_whole=True)
+            pieces = (matrix.take(np.arange(a, b)).array for a, b in itertools.pairwise(starts))
+            return list(client.compute([dask.delayed(piece, traverse=False) for piece in pieces]))
         elif not is_collection(vector):
             own = read_vector(vector, name, starts[-1])
             vector = da.from_array(own.backend.to_host(own.values), chunks=-1, name=False)
@@ -164,11 +173,11 @@ class ClusterTables:
             strict=True,
         )
         # Workers of one machine that see the same GPUs share their memory.
-        devices = client.run(_devices_seen)
-        sharers, groups = Counter(devices.get(worker) for worker in workers), []
+        seen = client.run(_devices_seen)
+        sharers, groups = Counter(seen.get(worker) for worker in workers), []
         for worker, group in zip(workers, members, strict=True):
             own, first_rows = [list(triples[i]) for i in group], [self._chunks.first_rows[i] for i in group]
-            settings = self._read, classes, device, sharers[devices.get(worker)]
+            settings = self._read, classes, device, sharers[seen.get(worker)]
             groups.append(client.submit(_build, own, first_rows, *settings, pure=False))
         return ClusterDataset(
             client, groups, [[triples[i][0] for i in group] for group in members], Counter()

@@ -1,7 +1,7 @@
 """X, y and weights that lie together, on their way to being a partition."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,28 @@ from seraplot.backend import devices, memory
 from seraplot.backend.base import Backend
 from seraplot.backend.cpu import CPU
 from seraplot.backend.interchange import moved
+from seraplot.backend.matrix import Dense
 from seraplot.backend.memory import Job
 from seraplot.data.dataset import LocalDataset
 from seraplot.data.partition import Partition
 from seraplot.data.source import Source
+from seraplot.data.target_table import TargetTable
 from seraplot.inputs.features import Features, read_features
+from seraplot.inputs.target_columns import column_count, read_columns
 from seraplot.inputs.targets import Labels, Vector, read_labels, read_numbers, read_weights
 
 
 @dataclass(frozen=True)
 class Table:
     features: Features
-    y: Vector | Labels
+    y: Vector | Labels | TargetTable
     weights: Vector | None
     first_row: int
+
+    @property
+    def y_columns(self) -> int:
+        """0 for a vector."""
+        return self.y.matrix.n_columns if isinstance(self.y, TargetTable) else 0
 
     def weighted_classes(self) -> np.ndarray:
         """The classes that have a row of positive weight. A weight of zero is a dropped row."""
@@ -56,7 +64,11 @@ def read_table(
 ) -> Table:
     features = read_features(X)
     n_rows = features.matrix.n_rows
-    targets = read_labels(y, n_rows, first_row) if classifies else read_numbers(y, "y", n_rows, first_row)
+    targets: Vector | Labels | TargetTable
+    if column_count(y) > 1:
+        targets = read_columns(y, n_rows, classifies, first_row)
+    else:
+        targets = read_labels(y, n_rows, first_row) if classifies else read_numbers(y, "y", n_rows, first_row)
     weights = read_weights(sample_weight, n_rows, first_row)
     if class_weight and isinstance(targets, Labels):
         backend, factors = (
@@ -89,7 +101,13 @@ def local_dataset(
     entry_bytes = (4 if tables[0].features.is_single else 8) + 4 * first.is_sparse
     n_rows = sum(matrix.n_rows for matrix in matrices)
     job = Job(
-        n_rows, first.n_columns, output_count(classes), stored, stored * entry_bytes, first.is_sparse, sharers
+        n_rows,
+        first.n_columns,
+        tables[0].y_columns or output_count(classes),
+        stored,
+        stored * entry_bytes,
+        first.is_sparse,
+        sharers,
     )
     backend, is_whole = devices.select(device, first.backend, job), True
     if backend is CPU:
@@ -110,7 +128,14 @@ def _partition(table: Table, classes: np.ndarray | None, backend: Backend, is_wh
     matrix = devices.place(features.matrix, backend, is_whole)
     on_disk = features.on_disk and matrix is features.matrix
     source = Source(matrix, backend, xp.float32 if features.is_single else xp.float64, on_disk=on_disk)
-    if isinstance(table.y, Labels):
+    columns = None
+    if isinstance(table.y, TargetTable):
+        own = table.y.matrix
+        if own.is_sparse and backend.integer_library is None:  # a namespace without sparse matrices
+            own = Dense(own.array.toarray(), own.backend)
+        columns = replace(table.y, matrix=devices.place(own, backend, is_whole=True))
+        y = backend.packed(columns.of_outputs([0]).values(slice(None), xp.float64)[:, 0])
+    elif isinstance(table.y, Labels):
         assert classes is not None
         # A class without weight is not among `classes`; its rows count for nothing, whatever they become.
         places = np.minimum(np.searchsorted(classes, table.y.classes), len(classes) - 1).astype(float)
@@ -119,5 +144,5 @@ def _partition(table: Table, classes: np.ndarray | None, backend: Backend, is_wh
     else:
         y = moved(table.y.values, table.y.backend, backend)
     weights = None if table.weights is None else moved(table.weights.values, table.weights.backend, backend)
-    outputs = tuple(range(count)) if (count := output_count(classes)) > 1 else ()
-    return Partition(source, y, weights, outputs, table.first_row)
+    outputs = tuple(range(count)) if (count := output_count(classes)) > 1 and not columns else ()
+    return Partition(source, y, weights, outputs, table.first_row, columns)

@@ -13,9 +13,10 @@ from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
 from seraplot.data.conditioning import MAX_MAGNITUDE
 from seraplot.data.dataset import Dataset
-from seraplot.data.partition import Partition
+from seraplot.data.partition import Partition, class_masses
 from seraplot.inputs import dask_input
 from seraplot.inputs.table import Table, local_dataset, read_table
+from seraplot.inputs.target_columns import column_count
 from seraplot.inputs.targets import Labels
 
 
@@ -35,6 +36,7 @@ class Training:
     data: Dataset
     classes: np.ndarray | None
     is_single: bool  # whether X came in float32 or less
+    is_multilabel: bool  # whether `classes` number the columns of y
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,19 @@ def training_data(
 
     `on_upload` is called just before host data starts for a device.
     """
+    if classifies and column_count(y) > 1:
+        if class_weight is not None:
+            raise ValueError(
+                "class_weight needs one class for each row, but y has several columns of labels. "
+                "Pass sample_weight, or wrap the model in OneVsRestClassifier to weigh each label's two sides."
+            )
+        classes = None
     factors = class_weight if isinstance(class_weight, dict) else None
     read = functools.partial(read_table, classifies=classifies, class_weight=factors)
     with ExitStack() as stack:
         if dask_input.is_collection(X):
             chunks = dask_input.aligned_chunks(
-                stack.enter_context(dask_input.cluster_client()), X, y, sample_weight
+                stack.enter_context(dask_input.cluster_client()), X, y, sample_weight, classifies
             )
             tables = dask_input.ClusterTables(chunks, read, _summarise)
             classes = _agreed_classes(tables.summaries, classes, factors)
@@ -79,16 +88,12 @@ def training_data(
         stack.enter_context(data.backend.active())
         stack.enter_context(memory.budget(data.workspace))
         if isinstance(class_weight, str):
-            masses, xp = data.sum(class_masses), data.backend.xp
+            masses, xp = data.sum(class_masses, max(2, data.n_outputs)), data.backend.xp
             data = data.derive(_scale_classes, xp.mean(masses) / masses)
-        yield Training(data, classes, data.is_single)
-
-
-def class_masses(partition: Partition) -> Array:
-    """The total weight of each class."""
-    xp, codes = partition.backend.xp, partition.codes
-    weights = partition.row_weights()
-    return xp.stack([xp.sum(xp.where(codes == k, weights, 0.0)) for k in range(max(2, partition.n_outputs))])
+        is_multilabel = classifies and classes is None
+        yield Training(
+            data, np.arange(data.n_outputs) if is_multilabel else classes, data.is_single, is_multilabel
+        )
 
 
 def _scale_classes(partition: Partition, factors: Array) -> Partition:

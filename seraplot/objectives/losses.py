@@ -20,6 +20,8 @@ class Loss(ABC):
     classifies: bool
     cap: float  # the largest size of a dual variable
     is_quadratic = False
+    # Whether a row has one loss of all its scores, so that the outputs share one objective.
+    is_joint = False
 
     @abstractmethod
     def value(self, backend: Backend, f: Array, t: Array) -> Array: ...
@@ -39,6 +41,26 @@ class Loss(ABC):
     @property
     @abstractmethod
     def peak_curvature(self) -> Any: ...
+
+    def value_and_dual(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+        return self.value(backend, f, t), self.dual(backend, f, t)
+
+    def curvature(self, backend: Backend, f: Array, t: Array, u: Array) -> Array:
+        """`∂²L/∂f²`, where the dual variables are u."""
+        return self.derivatives(backend, f, t)[1]
+
+    def pooled(self, backend: Backend, values: Array) -> Array:
+        """Terms (K,) of the outputs, as the sum for each objective."""
+        return backend.xp.sum(values, axis=0, keepdims=True) if self.is_joint else values
+
+    def flat(self, backend: Backend, values: Array) -> Array:
+        """Values (K, p) with one row for each objective."""
+        return backend.xp.reshape(values, (1, -1)) if self.is_joint else values
+
+    def of_constant(self, backend: Backend, intercept: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        """A classifier's mean loss when every row scores `intercept`, and the targets have this mean."""
+        values = self.value(backend, backend.asarray(intercept), backend.asarray([[1.0], [-1.0]]))
+        return (np.array([1 + mean, 1 - mean]) / 2 * backend.to_host(values)).sum(axis=0)
 
     def projected(self, backend: Backend, u: Array, t: Array) -> Array:
         """The nearest dual variables in the box."""
@@ -77,7 +99,7 @@ class Logistic(Loss):
     peak_curvature = 0.25
 
     def constant(self, mean: np.ndarray) -> np.ndarray:
-        return 2 * np.arctanh(np.clip(mean, -1 + 1e-12, 1 - 1e-12))
+        return 2 * np.arctanh(np.clip(mean, -1 + 1e-15, 1 - 1e-15))
 
     def value(self, backend: Backend, f: Array, t: Array) -> Array:
         return backend.fused(_logistic_value)(f, t)
@@ -87,6 +109,9 @@ class Logistic(Loss):
 
     def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
         return backend.fused(_logistic_derivatives)(f, t)
+
+    def curvature(self, backend: Backend, f: Array, t: Array, u: Array) -> Array:
+        return backend.fused(bernoulli_variance)(u)
 
     def conjugate(self, backend: Backend, u: Array, t: Array) -> Array:
         return backend.fused(_entropy)(u)
@@ -271,6 +296,11 @@ def _logistic_dual(backend: Backend, f: Array, t: Array) -> Array:
 def _logistic_derivatives(backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
     miss = 1.0 / (1.0 + backend.xp.exp(t * f))
     return t * miss, miss * (1.0 - miss)
+
+
+def bernoulli_variance(backend: Backend, u: Array) -> Array:
+    miss = backend.xp.abs(u)
+    return miss * (1.0 - miss)
 
 
 def _entropy(backend: Backend, u: Array) -> Array:

@@ -37,5 +37,17 @@ def _from_version_1(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> 
     return document | {"checkpoint": checkpoint}, new
 
 
+def _from_version_2(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Contents:
+    """Every classifier was one against the rest, and a checkpoint of one must not resume as a softmax."""
+    if "checkpoint" in document and document["estimator"] == "SGDClassifier":
+        checkpoint = document["checkpoint"]
+        identity = checkpoint["identity"] | {"multi_class": "ovr"}
+        document = document | {"checkpoint": checkpoint | {"identity": identity}}
+    return document, arrays
+
+
 # The entry at index v − 1 turns version v into version v + 1.
-MIGRATIONS: list[Callable[[dict[str, Any], dict[str, np.ndarray]], Contents]] = [_from_version_1]
+MIGRATIONS: list[Callable[[dict[str, Any], dict[str, np.ndarray]], Contents]] = [
+    _from_version_1,
+    _from_version_2,
+]

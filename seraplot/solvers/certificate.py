@@ -13,12 +13,14 @@ import numpy as np
 
 from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Matrix
-from seraplot.data.dataset import RowState, row_pass
+from seraplot.data.dataset import RowState
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
-from seraplot.solvers.feasibility import Balance, balance, beyond_round_off, settled_on_heavy_columns
+from seraplot.solvers.balance import Balance, balance
+from seraplot.solvers.duals import Duals, Implied, in_box
+from seraplot.solvers.feasibility import beyond_round_off, settled_on_heavy_columns
 from seraplot.solvers.problem import EPS, Model, Problem
-from seraplot.solvers.scoring import evaluate
+from seraplot.solvers.scoring import evaluate, scoring_pass
 
 
 @dataclass(frozen=True)
@@ -32,37 +34,45 @@ class Bound:
 @dataclass(frozen=True)
 class Certificate:
     model: Model  # as it was scored, in the precision of X
-    scores: RowState
+    scores: RowState | None
     objective: np.ndarray
     bound: Bound | None
 
 
-def certify(problem: Problem, model: Model, duals: RowState | None = None) -> Certificate:
-    """One pass: the objective of `model`, and the bound that `duals` (K, n) prove once made feasible."""
+def certify(
+    problem: Problem, model: Model, duals: Duals | None = None, keeps_scores: bool = False
+) -> Certificate:
+    """The objective of `model`, and the bound that `duals` prove once made feasible."""
     data, backend, xp = problem.data, problem.backend, problem.backend.xp
     loss, penalty, cost = problem.loss, problem.penalty, problem.cost
+    is_own = isinstance(duals, Implied) and duals.model is model and duals.direction is None
     if data.is_single:
         model = Model(backend.floats(xp.astype(model.w, xp.float32)), model.b)
     if duals is None:
-        return Certificate(model, *evaluate(data, loss, penalty, cost, model), None)
+        return Certificate(model, *evaluate(data, loss, penalty, cost, model, keeps_scores), None)
 
-    if not penalty.is_ridge and (heavy := problem.columns.heavy) is not None:
+    if isinstance(duals, RowState) and not penalty.is_ridge and (heavy := problem.columns.heavy) is not None:
         duals = settled_on_heavy_columns(problem, model, duals, heavy)
-    shares = balance(problem, duals) if problem.fit_intercept else None
-    scores, (v, sums) = data.update(_score_with_duals, loss, model, duals, shares)
+    move = balance(problem, duals) if problem.fit_intercept else None
+    while True:
+        scores, (v, sums, excess) = data.update(
+            _score_with_duals, loss, model, duals, is_own, move, keeps_scores
+        )
+        if not (move and (move := move.completed(problem, excess))):
+            break
     v, sums = cost * v, cost * sums
     losses, row_terms, pairing, dual_norm, dual_squares = (sums[i, :] for i in range(5))
     # `Σ β f = v·w` is an identity, so what is left of it is a sample of the round-off in v and in f.
-    error = xp.abs(pairing - backend.dots(v, model.w))
+    error = xp.abs(pairing - loss.pooled(backend, backend.dots(v, model.w)))
     if not penalty.is_strongly_convex:
         exact, v = v, beyond_round_off(problem, v, dual_squares)
-        error = error + backend.dots(xp.abs(exact - v), xp.abs(model.w))
+        error = error + loss.pooled(backend, backend.dots(xp.abs(exact - v), xp.abs(model.w)))
     objective, bound, dual_norm = backend.read(
-        losses + penalty.value(backend, model.w),
-        penalty.dual_objective(backend, row_terms, v) - error,
+        losses + loss.pooled(backend, penalty.value(backend, model.w)),
+        penalty.dual_objective(backend, row_terms, loss.flat(backend, v)) - error,
         dual_norm,
     )
-    return Certificate(model, scores, objective, Bound(bound, dual_norm))
+    return Certificate(model, scores if keeps_scores else None, objective, Bound(bound, dual_norm))
 
 
 def round_off(
@@ -76,31 +86,44 @@ def round_off(
     # A row with no dual variable counts to second order, or once the error takes it past a kink.
     curvature = problem.total_cost * (problem.loss.cap if problem.loss.has_kinks else 1.0)
     curvature = curvature / (problem.residual_size(objective) + TINY if problem.loss.has_kinks else 1.0)
-    squares, b = backend.read(backend.dots(model.w, model.w), model.b)
+
+    def largest(values: np.ndarray) -> np.ndarray:
+        return values.reshape(len(objective), -1).max(axis=1)
+
+    squares, b = map(largest, abs(backend.read(backend.dots(model.w, model.w), model.b)))
     error = eps * np.sqrt(squares) * problem.row_length  # of a score
     if (error * (dual_norm + curvature * error) > negligible).any():
         squares = backend.dots(model.w * model.w, problem.columns.squares())
-        error = eps * np.sqrt(backend.to_host(squares) / problem.total_cost)
-    return error * (dual_norm + curvature * error) + EPS[False] * (abs(b) * dual_norm + 4 * objective)
+        error = eps * np.sqrt(largest(backend.to_host(squares)) / problem.total_cost)
+    return error * (dual_norm + curvature * error) + EPS[False] * (b * dual_norm + 4 * objective)
 
 
 def _score_with_duals(
-    partition: Partition, loss: Loss, model: Model, duals: Array, shares: Balance | None
-) -> tuple[Array, tuple[Array, Array]]:
+    partition: Partition,
+    loss: Loss,
+    model: Model,
+    duals: Array | Implied,
+    is_own: bool,
+    move: Balance | None,
+    keeps_scores: bool,
+) -> tuple[Array, tuple[Array, Array, Array]]:
+    """With `is_own` the duals are those that the model's own scores imply."""
     backend, xp = partition.backend, partition.backend.xp
 
-    def score(X: Matrix, rows: slice) -> tuple[Array, tuple[Array, Array]]:
-        f, t = model.scores(X), partition.targets(rows)
-        u = loss.projected(backend, duals[:, rows], t)
-        u = shares.applied(backend, loss, u) if shares else u
+    def sums(X: Matrix, rows: slice, f: Array) -> tuple[Array, Array, Array]:
+        t = partition.targets(rows)
+        if is_own:
+            values, u = loss.value_and_dual(backend, f, t)
+        else:
+            values, u = loss.value(backend, f, t), in_box(backend, loss, duals, X, rows, t)
+        u = move.applied(backend, loss, u, t) if move else u
         beta = partition.weighted(u, rows)
-        sums = [
-            partition.row_sums(loss.value(backend, f, t), rows),
+        of_outputs = backend.dots(beta, f), xp.sum(xp.abs(beta), axis=1), backend.dots(beta, u)
+        totals = [
+            partition.row_sums(values, rows),
             partition.row_sums(loss.conjugate(backend, u, t), rows),
-            backend.dots(beta, f),
-            xp.sum(xp.abs(beta), axis=1),
-            backend.dots(beta, u),
+            *(loss.pooled(backend, own) for own in of_outputs),
         ]
-        return f, (X.rmatvec(beta), backend.stack(sums))
+        return X.rmatvec(beta), backend.stack(totals), xp.sum(beta, axis=1) if loss.is_joint else 0.0
 
-    return row_pass(partition, score)
+    return scoring_pass(partition, model, keeps_scores, sums)

@@ -32,6 +32,7 @@ class Driver:
 
     def __init__(self, problem: Problem, plan: Plan, tol: float) -> None:
         self.problem, self.plan, self.tol = problem, plan, tol
+        self._holds_all = problem.data.n_outputs <= problem.data.held_outputs
         self._wholes: dict[bool, Problem] = {}  # keyed by whether it is widened
         self._problems: dict[tuple[int, ...], Problem] = {}
 
@@ -40,11 +41,11 @@ class Driver:
 
         With `is_cold` the model is taken as it is, through the whole plan.
         """
-        problem, count = self.problem, self.problem.data.n_outputs
+        problem, count = self.problem, self.problem.n_objectives
         intercept, lowest = problem.best_constant()
         best, stage, scores = constant_model(problem.data, intercept), 0, None
         if model is not None:
-            known = certify(problem, model)
+            known = certify(problem, model, keeps_scores=self._holds_all)
             is_better = (known.objective < lowest) | is_cold
             best = choose(problem.backend, is_better, known.model, best)
             lowest, scores = np.where(is_better, known.objective, lowest), known.scores
@@ -75,26 +76,27 @@ class Driver:
         return next((stage for stage, method in enumerate(self.plan) if not method.is_starter), 0)
 
     def iterations(self, run: Run) -> Iterator[Run]:
-        """The run after each iteration, in which every unfinished group takes one step."""
-        problem = self.problem
+        """The run after each iteration, which is as many steps as there are unfinished objectives.
+
+        Where the rows of all outputs cannot be held at once, those that hold theirs go on first.
+        """
         done, going = self._routed(run.groups)
         while going:
-            problems = [self._problem_of(group) for group in going]
-            for group, own in zip(going, problems, strict=True):
-                self.plan[group.stage].prepare(own)
-            tasks = list(zip(going, problems, strict=True))
-            is_threaded = problem.data.is_resident and problem.data.stored >= THREADED_ENTRIES
-            stepped = problem.backend.map(self._step, tasks) if is_threaded else list(map(self._step, tasks))
-            passes = sum(own.work.passes * own.data.n_outputs for own in problems) / problem.data.n_outputs
-            names = "+".join(dict.fromkeys(self.plan[group.stage].name for group in going))
-            del tasks, going
-            finished, going = self._routed(
-                [self._assessed(group, own.work.passes) for group, own in zip(stepped, problems, strict=True)]
-            )
-            del stepped
-            done += finished
+            due, passes, names = sum(len(group.outputs) for group in going), 0.0, {}
+            while going and due > 0:
+                active, going = self._admitted(going)
+                due -= sum(len(group.outputs) for group in active)
+                names |= dict.fromkeys(self.plan[group.stage].name for group in active)
+                active, work = self._stepped(active)
+                finished, active = self._routed(active)
+                done, going, passes = done + finished, active + going, passes + work
+                live = {(group.is_widened, *group.outputs.tolist()) for group in going}
+                self._problems = {key: own for key, own in self._problems.items() if key in live}
             run = Run(
-                groups=done + going, iteration=run.iteration + 1, passes=run.passes + passes, method=names
+                groups=done + going,
+                iteration=run.iteration + 1,
+                passes=run.passes + passes,
+                method="+".join(names),
             )
             yield run
 
@@ -132,6 +134,33 @@ class Driver:
             self._problems[key] = self._wholes[group.is_widened].of_outputs(group.outputs.tolist())
         return self._problems[key]
 
+    def _admitted(self, groups: list[Group]) -> tuple[list[Group], list[Group]]:
+        """Those that step now, and those that wait until there is room for their row state."""
+        if self._holds_all:
+            return groups, []
+        active, waiting, room = [], [], self.problem.data.held_outputs
+        for group in sorted(groups, key=lambda group: not group.holds_rows):
+            method = self.plan[group.stage]
+            need = 0 if method.is_lean or method.is_starter else len(group.outputs)
+            if need <= room or group.holds_rows:
+                active.append(group)
+                room = max(0, room - need)
+            else:
+                waiting.append(group)
+        return active, waiting
+
+    def _stepped(self, groups: list[Group]) -> tuple[list[Group], float]:
+        """The groups after a step each, and the passes over all outputs that it was worth."""
+        data, problems = self.problem.data, [self._problem_of(group) for group in groups]
+        for group, own in zip(groups, problems, strict=True):
+            self.plan[group.stage].prepare(own)
+        tasks = list(zip(groups, problems, strict=True))
+        is_threaded = data.is_resident and data.stored * data.n_outputs >= THREADED_ENTRIES
+        # Each batch of a starter is as large as the budget allows.
+        is_threaded &= self._holds_all or not any(self.plan[group.stage].is_starter for group in groups)
+        stepped = data.backend.map(self._step, tasks) if is_threaded else list(map(self._step, tasks))
+        return stepped, sum(own.work.passes * own.data.n_outputs for own in problems) / data.n_outputs
+
     def _step(self, task: tuple[Group, Problem]) -> Group:
         group, problem = task
         problem.work.passes = 1.0  # the certificate's
@@ -139,8 +168,10 @@ class Driver:
         gap = self._gap(group)
         # A gap just over tol shows that the method's own estimate runs low, so more is asked of it.
         goal = np.maximum(np.maximum(np.minimum(self.tol, gap / 3), floor), _DEEPEST_CUT * gap)
-        step = self.plan[group.stage].step(problem, group, goal)
-        known = certify(problem, step.model, step.duals)
+        method = self.plan[group.stage]
+        step = method.step(problem, group, goal)
+        keeps_scores = not method.is_lean and (self._holds_all or not method.is_starter)
+        known = certify(problem, step.model, step.duals, keeps_scores)
 
         is_better = known.objective <= group.objective
         objective, bound = np.where(is_better, known.objective, group.objective), group.bound
@@ -154,19 +185,20 @@ class Driver:
         group = replace(
             group, model=known.model, value=known.objective, scores=known.scores, state=step.state
         )
-        return replace(group, best=best, objective=objective, bound=bound)
+        group = self._with_round_off(replace(group, best=best, objective=objective, bound=bound), problem)
+        return self._assessed(group, problem.work.passes, step.estimate)
 
-    def _assessed(self, group: Group, passes: float) -> Group:
-        """With its round-off, and its wait for headway after a step of this many passes."""
-        group = self._with_round_off(group)
+    def _assessed(self, group: Group, passes: float, estimate: np.ndarray | None) -> Group:
+        """With its wait for headway after a step of this many passes."""
         left, is_last = group.objective - group.bound.value, group.stage == len(self.plan) - 1
+        left = left if estimate is None else estimate
         has_headway = left < (_LAST_HEADWAY if is_last else _HEADWAY) * group.record
         # A short step counts for more than its passes, or they could go on for hundreds of iterations.
         waited = np.where(has_headway, 0.0, group.waited + max(passes, STEP_PASSES / 4))
         return replace(group, record=np.where(has_headway, left, group.record), waited=waited)
 
-    def _with_round_off(self, group: Group) -> Group:
-        problem, bound = self._problem_of(group), group.bound
+    def _with_round_off(self, group: Group, problem: Problem | None = None) -> Group:
+        problem, bound = problem or self._problem_of(group), group.bound
         left = group.objective - bound.value
         negligible = 0.1 * np.maximum(self.tol * problem.scale(group.objective), left / _ROUND_OFF_MARGIN)
         error = round_off(problem, group.best, group.objective, bound.dual_norm, negligible)
@@ -200,8 +232,9 @@ class Driver:
                 pending += [] if leaves.all() else [group.part(problem.data, ~leaves)]
                 leaving = group.restarted(group.stage + 1).part(problem.data, leaves)
                 pending.append(self._widened(leaving) if is_single and has_stalled.any() else leaving)
-            elif method.is_separate and len(group.outputs) > 1:
-                going += [group.part(problem.data, group.outputs == output) for output in group.outputs]
+            elif len(batches := method.batches(problem, group)) > 1:
+                numbers = np.arange(len(group.outputs))
+                going += [group.part(problem.data, np.isin(numbers, batch)) for batch in batches]
             else:
                 going.append(group)
         return done, going

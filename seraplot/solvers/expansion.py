@@ -8,7 +8,7 @@ import numpy as np
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import workspace
-from seraplot.data.dataset import RowState, row_pass, summed
+from seraplot.data.dataset import RowState, row_pass
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.solvers import moments
@@ -81,7 +81,10 @@ class Expansion:
             share=rows / data.n_rows if self.most_curved > rows else 1.0,
             has_exact_mean=has_exact_mean,
         )
-        found = moments.with_heavy_block(data, _curvature_moments, request, self.rows)
+        if problem.loss.is_quadratic:  # all outputs have one Hessian
+            found = moments.with_heavy_block(data, moments.of_rows, request)
+        else:
+            found = moments.with_heavy_block(data, _curvature_moments, request, self.rows)
         problem.work.passes += self._curved_pass
         return Preconditioner(data, found, problem.penalty, problem.fit_intercept, problem.penalty.curvature)
 
@@ -105,7 +108,7 @@ def gram_product(partition: Partition, weights: Array, direction: Model) -> tupl
         values = weights[:, rows] * direction.scores(X)
         return X.rmatvec(values), partition.backend.xp.sum(values, axis=1)
 
-    return summed(partition.source.over_chunks(product))
+    return partition.sum_over_chunks(product)
 
 
 def _copied_share(backend: Backend, stored: int, is_sparse: bool) -> float:

@@ -1,15 +1,14 @@
-"""Moves that make dual variables feasible, or nearly so, at little cost to the bound that they prove.
+"""How dual variables reach an `Xᵀβ` that a penalty without curvature allows, at little cost to their bound.
 
-Each variable moves in proportion to its room in the box. Rows with room lie on the margin, where a move
-costs the bound nothing to first order.
+Each variable moves in proportion to its room in the box, as in `balance`.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from seraplot.backend.base import TINY, Array, Backend
+from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import stacked
-from seraplot.data.dataset import RowState, summed
+from seraplot.data.dataset import RowState
 from seraplot.data.partition import Partition
 from seraplot.data.source import Source
 from seraplot.objectives.losses import Loss
@@ -18,31 +17,6 @@ from seraplot.solvers import moments
 from seraplot.solvers.moments import Moments, Request
 from seraplot.solvers.preconditioner import Preconditioner
 from seraplot.solvers.problem import EPS, Model, Problem
-
-
-@dataclass(frozen=True)
-class Balance:
-    """Reaches `Σβ = 0` by a share (K, 1) of each variable's room, or else of each of the heavier sign."""
-
-    of_room: Array
-    of_side: Array = None
-
-    def applied(self, backend: Backend, loss: Loss, u: Array) -> Array:
-        u, xp = u - self.of_room * loss.room(backend, u), backend.xp
-        return (
-            u if self.of_side is None else u - xp.where(self.of_side * u > 0.0, xp.abs(self.of_side) * u, 0.0)
-        )
-
-
-def balance(problem: Problem, duals: RowState) -> Balance:
-    """For `duals` once they are projected onto the box."""
-    backend = problem.backend
-    excess, room, size = backend.to_host(problem.data.sum(_balance_sums, problem.loss, duals))
-    has_room = abs(excess) <= room
-    of_room = backend.asarray((has_room * excess / (room + TINY))[:, None])
-    if has_room.all():
-        return Balance(of_room)
-    return Balance(of_room, backend.asarray((~has_room * 2 * excess / (size + abs(excess) + TINY))[:, None]))
 
 
 def beyond_round_off(
@@ -82,18 +56,6 @@ def settled_on_heavy_columns(problem: Problem, model: Model, duals: RowState, he
         dw = inverse.solve(-beyond_round_off(problem, residual, 0.25 * squares, heavy))
         duals = data.apply(_moved, problem.loss, duals, heavy, Model(dw, inverse.intercept_move(dw, total)))
     return duals
-
-
-def _balance_sums(partition: Partition, loss: Loss, duals: Array) -> Array:
-    backend, xp = partition.backend, partition.backend.xp
-
-    def sums(rows: slice) -> Array:
-        u = loss.projected(backend, duals[:, rows], partition.targets(rows))
-        return backend.stack(
-            [partition.row_sums(terms, rows) for terms in (u, loss.room(backend, u), xp.abs(u))]
-        )
-
-    return summed(backend.map(sums, partition.stretches()))
 
 
 def _heavy_part(partition: Partition, heavy: Array) -> Partition:

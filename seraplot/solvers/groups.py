@@ -22,6 +22,10 @@ class Group(Progress):
     waited: np.ndarray  # passes since then
     is_widened: bool = False  # whether float32 has proved too coarse
 
+    @property
+    def holds_rows(self) -> bool:
+        return any(isinstance(value, RowState) for value in self.state.values())
+
     def restarted(self, stage: int, kept: tuple[str, ...] = HANDED_OVER) -> "Group":
         """At its best model, with the `kept` entries of its state, for the method at `stage`."""
         return replace(
@@ -72,9 +76,9 @@ class Run:
         """All the outputs, in order."""
         if len(self.groups) == 1:
             return self.groups[0]
-        order, xp = self._order, backend.xp
+        places = [group.outputs for group in self.groups]
         w, b = zip(*((group.best.w, group.best.b) for group in self.groups), strict=True)
-        best = Model(*(_outputs_of(backend, xp.concat(part), order.tolist()) for part in (w, b)))
+        best = Model(*(backend.assembled(part, places) for part in (w, b)))
         objective = self.vector(lambda group: group.objective)
         bound = Bound(self.vector(lambda g: g.bound.value), self.vector(lambda g: g.bound.dual_norm))
         return Progress(best=best, objective=objective, bound=bound, model=best, value=objective, state={})

@@ -9,6 +9,7 @@ import numpy as np
 
 from seraplot.data.dataset import RowState
 from seraplot.solvers.certificate import Bound
+from seraplot.solvers.duals import Duals
 from seraplot.solvers.problem import Model, Problem
 
 # A step starts nothing new after this many passes over X, so that it ends within about a hundred.
@@ -27,7 +28,7 @@ HANDED_OVER = ("duals", "width")
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """Where some outputs stand. Vectors are (K,), on the host."""
+    """Where some outputs stand. Vectors have an entry for each objective, on the host."""
 
     best: Model
     objective: np.ndarray  # of `best`
@@ -44,24 +45,36 @@ class Progress:
 
 @dataclass(frozen=True)
 class Step:
-    """A model, with dual variables (K, n) for the certificate or the bound of a relaxed problem, if any."""
+    """A model, with dual variables for the certificate or the bound of a relaxed problem, if any.
+
+    With neither, an `estimate` of the absolute gap shows the driver that the method makes headway.
+    """
 
     model: Model
     state: State
-    duals: RowState | None = None
+    duals: Duals | None = None
     bound: Bound | None = None
+    estimate: np.ndarray | None = None
 
 
 class Method(ABC):
     name: ClassVar[str]
     # Whether it only suits a fit that starts from nothing.
     is_starter: ClassVar[bool] = False
+    # Whether it has no use for scores, and keeps nothing for each row and output between steps.
+    is_lean: ClassVar[bool] = False
     # Whether it takes one output at a time.
     is_separate: bool = False
 
     @abstractmethod
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
         """Work toward a relative gap of `goal`, and add the passes to `problem.work`."""
+
+    def batches(self, problem: Problem, progress: Progress) -> list[np.ndarray]:
+        """The numbers of the objectives that may step together."""
+        return in_batches(
+            np.arange(problem.n_objectives), 1 if self.is_separate else problem.data.held_outputs
+        )
 
     def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray | bool:
         """The outputs that it has nothing more for."""
@@ -73,6 +86,10 @@ class Method(ABC):
 
     def prepare(self, problem: Problem) -> None:  # noqa: B027
         """Fill `problem.shared` before outputs step on threads, where sums would round otherwise."""
+
+
+def in_batches(numbers: np.ndarray, most: int) -> list[np.ndarray]:
+    return [numbers] if len(numbers) <= most else np.array_split(numbers, -(-len(numbers) // most))
 
 
 # Runs the driver on a smaller problem: (problem, model or None, state, tol, passes) to where it ended

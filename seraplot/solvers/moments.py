@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
-from seraplot.backend.matrix import Matrix, spans
+from seraplot.backend.matrix import Matrix, spans, summed
 from seraplot.backend.memory import workspace
-from seraplot.data.dataset import Dataset, summed
+from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 
 # The most columns that get a dense block beside a diagonal.
@@ -179,7 +179,7 @@ def _diagonal(partition: Partition, weights: Array, request: Request) -> Moments
         second = X.square_rmatvec(weights[:, rows])
         return X.rmatvec(weights[:, rows]) if request.is_centred else 0.0 * second, second
 
-    first, second = summed(partition.source.over_chunks(sums))
+    first, second = partition.source.sum_over_chunks(sums, weights.shape[0])
     weight = xp.sum(weights, axis=1)
     mean = first / (weight[:, None] + TINY)
     # Round-off in the difference must not leave a constant column with less than no scatter.
@@ -192,4 +192,6 @@ def _diagonal(partition: Partition, weights: Array, request: Request) -> Moments
         own = X.columns(request.heavy)
         return xp.stack([own.scatter(weights[k, rows], centres[k, :]) for k in range(weights.shape[0])])
 
-    return Moments(weight, mean, scatter, request.heavy, summed(partition.source.over_chunks(block)))
+    return Moments(
+        weight, mean, scatter, request.heavy, partition.source.sum_over_chunks(block, weights.shape[0])
+    )

@@ -1,7 +1,10 @@
 """Which methods a problem gets, in order. A wrong choice here costs time, and never the answer."""
 
 import functools
+import math
 from enum import Enum
+
+import numpy as np
 
 from seraplot.backend.memory import workspace
 from seraplot.objectives.losses import Piecewise
@@ -12,12 +15,16 @@ from seraplot.solvers.methods.interior import Interior, fits_interior, system_si
 from seraplot.solvers.methods.minibatch import Minibatch, PlainMinibatch
 from seraplot.solvers.methods.newton import Newton
 from seraplot.solvers.methods.primal_dual import PrimalDual
+from seraplot.solvers.methods.quasi_newton import QuasiNewton
+from seraplot.solvers.methods.softmax_newton import SoftmaxNewton
+from seraplot.solvers.methods.stacked import Stacked, first_rows, is_rare, most_rows
 from seraplot.solvers.methods.steps import Options
 from seraplot.solvers.methods.subsample import Subsample
 from seraplot.solvers.methods.sweeps import Sweeps
 from seraplot.solvers.methods.working_set import WorkingSet
-from seraplot.solvers.preconditioner import suits_full_hessian
+from seraplot.solvers.preconditioner import hessian_rows, suits_full_hessian
 from seraplot.solvers.problem import THREADED_ENTRIES, Model, Problem
+from seraplot.solvers.softmax_system import has_exact_hessian, hessian_passes
 
 # The interior point comes first for so few multiplications in a step (keyed by Backend.accelerated),
 # and on a CPU so few rows.
@@ -32,6 +39,15 @@ _SWEPT_ENTRIES = 2**21
 _OVERFLOW = 2.25
 # With this many rows for each column, a smooth loss is close to its quadratic model.
 _SMOOTH_ROWS = 20
+# Newton's method finishes in about this many steps from where a quasi-Newton one leaves off.
+_NEWTON_STEPS, _WARM_STEPS = 2, 5
+# Over so few rows, one interior point beats several rounds of a stack. Keyed by Backend.accelerated.
+_ONE_SOLVE_ROWS = {False: 300, True: 2000}
+# So many outputs are many.
+_MANY = 4
+# A stack's lists are short at this many rows for each column. Of sparse rows they are short at this many
+# entries, where calls dominate, or this share of all rows.
+_LISTED_ROWS, _LISTED_ENTRIES, _LISTED_SHARE = 50, 2**17, 1 / 20
 
 
 class Role(Enum):
@@ -52,8 +68,16 @@ def plan_for(
         first = PlainMinibatch(sgd, hands_over=has_tol)
     elif sgd:  # later epochs only pay under L1, where they clear the support for Newton's active set
         first = Minibatch(sgd, epochs=4 if it.is_wide_l1 else 1)
+    is_textbook = isinstance(first, PlainMinibatch)
+    if problem.loss.is_joint:
+        is_exact = has_exact_hessian(problem.data, problem.penalty)
+        most_trials = _NEWTON_STEPS * (hessian_passes(problem.data) + 5) if is_exact else math.inf
+        return [first] * is_textbook + [QuasiNewton(most_trials), SoftmaxNewton()]
+    is_sampled = it.suits_working_set and working_rows(problem) < problem.data.n_rows
     table: list[tuple[Method, bool]] = [
-        (first, bool(sgd) or (it.suits_working_set and working_rows(problem) < problem.data.n_rows)),
+        (first, is_textbook or ((bool(sgd) or is_sampled) and not (it.suits_stack or it.suits_quasi_newton))),
+        (Stacked(), it.suits_stack),
+        (QuasiNewton(it.most_trials), it.suits_quasi_newton),
         (WorkingSet(functools.partial(solve_part, Role.WORKING_SET)), it.suits_working_set),
         (Interior(), it.suits_interior),
         (Sweeps(), it.suits_sweeps),
@@ -109,6 +133,35 @@ class _Traits:
         self.suits_interior = (
             self.fits_interior and not is_tall and (is_programme or (is_small and is_hard_for_newton))
         )
+
+        has_many = data.n_outputs >= _MANY and role is Role.WHOLE
+        self.suits_quasi_newton = (
+            has_many and not loss.has_kinks and penalty.is_ridge and not __import__("os").environ.get("NOQN")
+        )
+        self.most_trials = math.inf  # a GPU forms each output's Hessian with calls of its own
+        if self.suits_quasi_newton and not is_wide and not on_gpu:
+            self.most_trials = _WARM_STEPS * (5 + min(n, hessian_rows(data)) / n * p * p / (8 * p + 400))
+        self.suits_stack = False
+        if (
+            has_many
+            and has_dual_box
+            and loss.classifies
+            and penalty.is_ridge
+            and data.is_local
+            and not __import__("os").environ.get("NOST")
+        ):
+            rows = float(np.median(first_rows(problem)))
+            if data.is_sparse:
+                is_short = rows * data.stored / n <= _LISTED_ENTRIES or rows <= _LISTED_SHARE * n
+            else:
+                is_short = rows <= _LISTED_ROWS * p
+            is_short &= 1.5 * rows <= most_rows(problem)
+            is_one_solve = self.suits_interior and n <= _ONE_SOLVE_ROWS[on_gpu]
+            self.suits_stack = (
+                is_rare(problem).mean() >= 0.5
+                and (is_short or (on_gpu and self.is_sharp))
+                and not is_one_solve
+            )
 
 
 def solve_part(

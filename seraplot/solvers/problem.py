@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
-from seraplot.backend.matrix import Matrix
-from seraplot.data.conditioning import widened
-from seraplot.data.dataset import Dataset, summed
-from seraplot.data.partition import Partition, total_weight
+from seraplot.backend.matrix import Matrix, summed
+from seraplot.backend.memory import row_budget
+from seraplot.data.conditioning import narrowed, widened
+from seraplot.data.dataset import Dataset
+from seraplot.data.partition import Partition, class_masses, total_weight
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
 from seraplot.solvers import moments
@@ -21,6 +22,8 @@ EPS = {True: 2.0**-24, False: 2.0**-52}  # keyed by single precision
 THREADED_ENTRIES = 2**18
 # An objective below this share of the constant model's counts as that share. Keyed by single precision.
 FLOOR = {True: 1e-4, False: 1e-6}
+# Float32 steers well enough for a gap of this much, up to this `c·‖x‖²`.
+ROUGH_GOAL, _ROUGH_STIFFNESS = 1e-5, 1e5
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Model:
 
     def scores(self, X: Matrix) -> Array:
         return X.scores(self.w, self.b[:, None])
+
+    def as_read_by(self, partition: Partition) -> "Model":
+        """With w in the type of X, so that no chunk converts it again."""
+        return Model(partition.backend.xp.astype(self.w, partition.source.dtype, copy=False), self.b)
 
     def moved(self, direction: "Model", step: Array) -> "Model":
         return Model(self.w + step[:, None] * direction.w, self.b + step * direction.b)
@@ -66,9 +73,7 @@ def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
     mean = backend.to_host(sums) / weight
     intercept = loss.constant(mean) if fit_intercept else np.zeros_like(mean)
     if loss.classifies:  # there are only two targets, so no pass is needed
-        shares = np.array([1 + mean, 1 - mean]) * (weight / 2)
-        values = loss.value(backend, backend.asarray(intercept), backend.asarray([[1.0], [-1.0]]))
-        return Baseline(weight, mean, intercept, (shares * backend.to_host(values)).sum(axis=0))
+        return Baseline(weight, mean, intercept, weight * loss.of_constant(backend, intercept, mean))
     losses = data.sum(_constant_loss, loss, backend.asarray(intercept))
     return Baseline(weight, mean, intercept, backend.to_host(losses))
 
@@ -84,7 +89,8 @@ class Work:
 class Problem:
     """For each output, minimise `cost · Σ sᵢ L(tᵢ, w·xᵢ + b) + penalty(w)`; b is 0 without an intercept.
 
-    Objectives are compared relative to their size, or to `floor` (K,) if that is larger.
+    Under a joint loss there is one such objective for all the outputs. Objectives are compared relative to
+    their size, or to `floor` if that is larger.
     """
 
     data: Dataset
@@ -104,6 +110,10 @@ class Problem:
         return self.data.backend
 
     @property
+    def n_objectives(self) -> int:
+        return len(self.floor)
+
+    @property
     def total_cost(self) -> float:
         return self.cost * self.constant.weight
 
@@ -120,6 +130,24 @@ class Problem:
             self.shared["columns"] = measure(self.data, moments.of_rows, request)
         return self.shared["columns"]
 
+    @property
+    def stiffness(self) -> float:
+        """`c·‖x‖²` of a typical row, beside `‖w‖² / 2`."""
+        return self.total_cost / self.data.n_rows * self.row_length**2 / (self.penalty.curvature + TINY)
+
+    def rough_data(self, goal: np.ndarray) -> Dataset:
+        """The rows in float32, whose products are twice as fast, if that can steer a classifier to `goal`."""
+        data = self.data
+        is_mild = (
+            self.stiffness < _ROUGH_STIFFNESS and 1e-6 < self.row_length < 1e6 and goal.min() >= ROUGH_GOAL
+        )
+        is_small = data.is_resident and data.nbytes < row_budget(0)
+        return (
+            data.derive(narrowed)
+            if is_mild and is_small and self.loss.classifies and not data.is_single
+            else data
+        )
+
     def scale(self, objective: np.ndarray) -> np.ndarray:
         return np.maximum(objective, self.floor)
 
@@ -135,7 +163,7 @@ class Problem:
         return constant.intercept, self.cost * constant.loss
 
     def of_outputs(self, outputs: list[int]) -> "Problem":
-        if len(outputs) == self.data.n_outputs:
+        if len(outputs) == self.n_objectives:
             return self
         own = self.constant
         constant = Baseline(own.weight, own.mean[outputs], own.intercept[outputs], own.loss[outputs])
@@ -166,6 +194,8 @@ def pose(
     """A `cost` of None takes the mean loss. `is_single` is the precision that X came in."""
     constant = baseline(data, loss, fit_intercept)
     cost = 1 / constant.weight if cost is None else cost
+    # A label that never or always occurs leaves the constant model no loss to compare with.
+    has_one_side = loss.classifies and not loss.is_joint and abs(constant.mean) > 1 - 1e-15
     return Problem(
         data=data,
         loss=loss,
@@ -173,15 +203,19 @@ def pose(
         cost=cost,
         fit_intercept=fit_intercept,
         constant=constant,
-        floor=FLOOR[is_single] * cost * constant.loss + TINY,
+        floor=FLOOR[is_single] * cost * np.where(has_one_side, constant.weight, constant.loss) + TINY,
         row_length=row_length,
         seed=seed,
     )
 
 
 def _target_sums(partition: Partition) -> tuple[float, Array]:
-    sums = summed([partition.row_sums(partition.targets(rows), rows) for rows in partition.stretches()])
-    return total_weight(partition), sums
+    weight = total_weight(partition)
+    if partition.classes:
+        backend = partition.backend
+        masses = class_masses(partition, 1 + max(int(backend.xp.max(partition.y)), *partition.classes))
+        return weight, 2.0 * backend.select(masses, backend.asarray(list(partition.classes))) - weight
+    return weight, summed(partition.row_sums(partition.targets(rows), rows) for rows in partition.stretches())
 
 
 def _constant_loss(partition: Partition, loss: Loss, intercept: Array) -> Array:

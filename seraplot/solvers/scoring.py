@@ -1,5 +1,8 @@
 """Passes that score a model, and the row state that follows from its scores."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from seraplot.backend.base import Array
@@ -13,11 +16,13 @@ from seraplot.solvers.problem import Model, Problem
 
 
 def evaluate(
-    data: Dataset, loss: Loss, penalty: Penalty, cost: float, model: Model
-) -> tuple[RowState, np.ndarray]:
-    """One pass: the model's scores, and its objective for each output."""
-    scores, losses = data.update(_scores_and_losses, loss, model)
-    return scores, data.backend.to_host(cost * losses + penalty.value(data.backend, model.w))
+    data: Dataset, loss: Loss, penalty: Penalty, cost: float, model: Model, keeps_scores: bool = True
+) -> tuple[RowState | None, np.ndarray]:
+    """One pass: the model's scores if they are to be kept, and its objectives."""
+    backend = data.backend
+    scores, losses = data.update(_scores_and_losses, loss, model, keeps_scores)
+    objective = cost * losses + loss.pooled(backend, penalty.value(backend, model.w))
+    return scores if keeps_scores else None, backend.to_host(objective)
 
 
 def scores_of(problem: Problem, model: Model, known: RowState | None) -> RowState:
@@ -36,12 +41,23 @@ def row_duals(partition: Partition, loss: Loss, scores: Array) -> Array:
 
 
 def row_scores(partition: Partition, model: Model) -> Array:
-    return joined(partition.backend, partition.source.over_chunks(lambda X, _: model.scores(X)))
+    return joined(partition.backend, partition.over_chunks(lambda X, _: model.scores(X)))
 
 
-def _scores_and_losses(partition: Partition, loss: Loss, model: Model) -> tuple[Array, Array]:
-    def score(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        f = model.scores(X)
-        return f, partition.row_sums(loss.value(partition.backend, f, partition.targets(rows)), rows)
+def scoring_pass(
+    partition: Partition, model: Model, keeps_scores: bool, sums: Callable[[Matrix, slice, Array], Any]
+) -> tuple[Array, Any]:
+    """The scores if they are to be kept, and the total of `sums(chunk, rows, scores)`."""
+    model = model.as_read_by(partition)
+    if not keeps_scores:
+        return None, partition.sum_over_chunks(lambda X, rows: sums(X, rows, model.scores(X)))
+    return row_pass(partition, lambda X, rows: (f := model.scores(X), sums(X, rows, f)))
 
-    return row_pass(partition, score)
+
+def _scores_and_losses(
+    partition: Partition, loss: Loss, model: Model, keeps_scores: bool
+) -> tuple[Array, Array]:
+    def losses(_: Matrix, rows: slice, f: Array) -> Array:
+        return partition.row_sums(loss.value(partition.backend, f, partition.targets(rows)), rows)
+
+    return scoring_pass(partition, model, keeps_scores, losses)

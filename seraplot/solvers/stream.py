@@ -6,6 +6,7 @@ average over the chunks. The preconditioner is a running estimate from a thinnin
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -62,7 +63,8 @@ class Chunk:
         self.weight: float = data.sum(total_weight)
 
     def evaluate(self, model: Model) -> tuple[RowState, np.ndarray]:
-        return evaluate(self.data, self.loss, self.penalty, 1 / self.weight, model)
+        scores, objective = evaluate(self.data, self.loss, self.penalty, 1 / self.weight, model)
+        return cast(RowState, scores), objective
 
 
 def start(chunk: Chunk, precondition: bool) -> Stream:
@@ -97,10 +99,10 @@ def learn(chunk: Chunk, options: Options, stream: Stream) -> tuple[Stream, np.nd
     is_stale = options.precondition and _is_stale(chunk, smooth, stream, scores, least)
 
     factor, model, after, failed = (
-        np.ones(data.n_outputs),
+        np.ones(len(before)),
         stream.model,
         before,
-        np.ones(data.n_outputs, bool),
+        np.ones(len(before), bool),
     )
     for attempt in range(_ATTEMPTS):
         rule = None

@@ -175,7 +175,7 @@ def test_foreign_file(write, tmp_path):
 
 
 def test_newer_file(saved):
-    rewrite(saved, "seraplot.json", lambda text: json.dumps(json.loads(text) | {"version": 3}))
+    rewrite(saved, "seraplot.json", lambda text: json.dumps(json.loads(text) | {"version": 4}))
     with pytest.raises(ValueError, match="newer seraplot"):
         sp.load(saved)
 

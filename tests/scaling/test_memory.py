@@ -168,9 +168,9 @@ def test_job_beyond_ulimit_is_refused_at_once(limit, flag):
     code = f"""
 import resource, psutil, numpy as np, seraplot as sp
 resource.setrlimit(resource.{limit}, (psutil.Process().memory_info().vms + 2**30, resource.RLIM_INFINITY))
-X = np.random.default_rng(0).normal(size=(200_000, 2))
-assert sp.LinearSVC().fit(X, X[:, 0] > 0).dual_gap_ <= 1e-4
-sp.LinearSVC().fit(X, np.arange(len(X)) % 300)
+X = np.random.default_rng(0).normal(size=(5000, 2000))
+assert sp.LinearSVC().fit(X[:, :2], X[:, 0] > 0).dual_gap_ <= 1e-4
+sp.LinearSVC().fit(X, np.arange(len(X)))
 """
     errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "ValueError: The fit is too large for memory" in errors and f"ulimit {flag}" in errors
@@ -192,7 +192,7 @@ def test_job_beyond_the_containers_limit_is_refused(entry, limits, tmp_path, mon
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(memory, "_container_limit", memory._container_limit.__wrapped__)
     with pytest.raises(ValueError, match="too large for memory.*container's limit"):
-        sp.LinearSVC(device="cpu").fit(np.zeros((100_000, 1)), np.arange(100_000) % 150)
+        sp.LinearSVC(device="cpu").fit(np.zeros((5000, 2000)), np.arange(5000))
 
 
 def test_streamed_chunk_that_outlives_its_pass_does_not_use_the_upload_stream(monkeypatch):

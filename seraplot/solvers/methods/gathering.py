@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from seraplot.backend.base import Array, Backend
-from seraplot.backend.matrix import Matrix, stacked
+from seraplot.backend.matrix import Dense, Matrix, stacked
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset, LocalDataset
 from seraplot.data.partition import Partition
 from seraplot.data.source import Source, joined
+from seraplot.data.target_table import TargetTable
 from seraplot.solvers.problem import Problem
 
 # At least this many entries of X may be gathered (keyed by Backend.accelerated), and of larger
@@ -28,16 +29,19 @@ LEAST_ROWS = {False: 1000, True: 20_000}
 @dataclass(frozen=True)
 class Rows:
     X: Matrix
-    y: Array
+    targets: Array  # (K, m)
     weights: Array
 
 
-def dataset_of(backend: Backend, pieces: Sequence[Rows], classes: tuple[int, ...] = ()) -> Dataset:
+def dataset_of(backend: Backend, pieces: Sequence[Rows]) -> Dataset:
     X = stacked([piece.X for piece in pieces])
     if X.stored <= 2**20:  # so small that float64 is as fast
         X = X.astype(backend.xp.float64)
-    y, weights = (joined(backend, [getattr(piece, name) for piece in pieces]) for name in ("y", "weights"))
-    return LocalDataset(Partition(Source(X, backend, X.dtype), y, weights, classes))
+    t, weights = (
+        joined(backend, [getattr(piece, name) for piece in pieces]) for name in ("targets", "weights")
+    )
+    table = TargetTable(Dense(backend.packed(t).T, backend), holds_labels=False) if t.shape[0] > 1 else None
+    return LocalDataset(Partition(Source(X, backend, X.dtype), t[0, :], weights, table=table))
 
 
 def gatherable_rows(data: Dataset) -> float:

@@ -11,6 +11,7 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
+from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import RowState
 from seraplot.objectives.losses import Piecewise
@@ -40,13 +41,12 @@ class Interior(Method):
     name = "interior"
 
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
-        point = _Point(problem, start, self.is_refined)
-        is_going = point.measure(0.0 * goal)  # the last point was not proven, so at least one step is due
-        while is_going.any() and problem.work.passes < STEP_PASSES:
-            point.advance(is_going)
-            problem.work.passes += 3 + 2 * _REFINEMENTS * self.is_refined
-            is_going = point.measure(AIM * goal)
-        return Step(point.model(), point.state(), duals=point.duals())
+        partition, passes = resident_partition(problem), 3 + 2 * _REFINEMENTS * self.is_refined
+        point = Point(
+            problem, start, partition.source.whole(), partition.targets(), row_costs(problem), self.is_refined
+        )
+        problem.work.passes += passes * point.approach(AIM * goal, -(-STEP_PASSES // passes))
+        return Step(point.model(), point.state(), duals=RowState([point.duals()]))
 
     def entry_passes(self, problem: Problem) -> float:
         data = problem.data
@@ -77,40 +77,43 @@ def _terms_summed(problem: Problem) -> int:
     return data.n_rows if problem.penalty.is_smooth else max(data.n_rows, data.n_columns)
 
 
-class _Point:
+class Point:
     """The iterate. Arrays are (K, ·), or (2, K, ·) for the two bounds of each dual variable.
 
     `x` is (w, the score of the mean row), and `A` the centred rows with a column of ones, transposed. Dual
     variables are `base + a` with `0 ≤ a ≤ cap`: one for each row, or two with `β = a₁ − a₂` if the loss has a
     tube, and then one for each coefficient under L1. `violation` is the primal term that each multiplies.
+
+    Where `costs` are (K, m), X holds each output's own m ≥ p rows, one output after another, under a ridge.
     """
 
-    def __init__(self, problem: Problem, start: Progress, is_refined: bool) -> None:
+    def __init__(
+        self, problem: Problem, start: Progress, X: Matrix, t: Array, costs: Array, is_refined: bool = False
+    ) -> None:
         backend, xp, penalty = problem.backend, problem.backend.xp, problem.penalty
-        partition, self.costs = resident_partition(problem), row_costs(problem)
         self.problem, self.backend, self.is_refined, self.best = problem, backend, is_refined, start.objective
-        rows, self.basis = partition.source.whole().dense(), None
-        self.mean = backend.zeros(rows.shape[1])
+        rows = xp.reshape(X.dense(), (*costs.shape, X.n_columns))
+        self.costs, self.basis, self.mean = costs, None, backend.zeros(X.n_columns)
         if problem.fit_intercept:  # measured from the first row, a constant column becomes exactly zero
-            first, rows = rows[0, :], rows - rows[0, :]
-            rows -= (mean := self.costs @ rows / problem.total_cost)
-            self.mean = first + mean
-        rows = rows.T
-        if penalty.is_smooth and system_size(problem) < rows.shape[0]:
+            first, rows = rows[..., :1, :], rows - rows[..., :1, :]
+            rows -= (mean := (costs / xp.sum(costs, axis=-1, keepdims=True))[..., None, :] @ rows)
+            self.mean = (first + mean)[..., 0, :]
+        rows = rows.mT
+        if penalty.is_smooth and rows.shape[-1] < rows.shape[-2]:
             # With no penalty, units mean nothing, and small columns must not be lost beside large ones.
             lengths = xp.sqrt(backend.dots(rows, rows))[:, None]
             units = 1.0 if penalty.is_ridge else xp.where(lengths > 0.0, lengths, 1.0)
             basis, rows = xp.linalg.qr(rows / units)
             self.basis, self.cobasis = basis / units, basis * units
-        self.p, self.m = p, m = rows.shape
-        self.A = backend.zeros((p + 1, m))
-        self.A[:p, :], self.A[p, :] = rows, float(problem.fit_intercept)
+        self.p, self.m = p, m = rows.shape[-2:]
+        self.A = backend.zeros((*rows.shape[:-2], p + 1, m))
+        self.A[..., :p, :], self.A[..., p, :] = rows, float(problem.fit_intercept)
         self.curvature = backend.asarray([penalty.curvature] * p + [0.0])
         self.eye, self.sides = backend.eye(m if m < p else p + 1), backend.asarray([[[1.0]], [[-1.0]]])
         self.ridge = self.curvature[None, :]
         if not (problem.fit_intercept and penalty.is_strongly_convex):  # an empty column must not be singular
             self.ridge = self.ridge + backend.floats(backend.dots(self.A, self.A) + self.curvature == 0.0)
-        offset = self._set_variables(partition.targets())
+        offset = self._set_variables(t)
 
         if "x" in start.state:
             self.x, self.violation = start.state["x"], start.state["violation"]
@@ -120,7 +123,7 @@ class _Point:
             )
             return
         w = start.model.w if self.basis is None else start.model.w @ self.cobasis
-        self.x = xp.concat([w, (start.model.b + start.model.w @ self.mean)[:, None]], axis=1)
+        self.x = xp.concat([w, (start.model.b + backend.dots(start.model.w, self.mean))[:, None]], axis=1)
         self.violation = offset - self._spread(self.x)
         self._centre()
 
@@ -159,7 +162,15 @@ class _Point:
         self.slack = xp.where(self.sides * tilt > 0.0, self.cap - near, near)
         self.multiplier = barrier / self.slack
 
-    def measure(self, goal: np.ndarray) -> np.ndarray:
+    def approach(self, goal: np.ndarray, most_steps: int) -> int:
+        """Step until every output is estimated to be within its goal. Returns the number of steps."""
+        is_going, steps = self._measure(0.0 * goal), 0  # the last point was not proven, so one step is due
+        while is_going.any() and steps < most_steps:
+            self._advance(is_going)
+            is_going, steps = self._measure(goal), steps + 1
+        return steps
+
+    def _measure(self, goal: np.ndarray) -> np.ndarray:
         """Which outputs are estimated to be short of the goal, and have room for another step."""
         problem, backend, xp, dots, p = self.problem, self.backend, self.backend.xp, self.backend.dots, self.p
         duals, self.force = self.base + self.slack[0, ...], self.violation
@@ -185,10 +196,11 @@ class _Point:
         scale = problem.scale(np.fmin(objective, self.best))
         # The certificate will balance the duals, which costs little while the imbalance is small beside them.
         gap = gap + abs(imbalance) * 1e-2 * problem.residual_size(scale)
+        self.bound = objective - gap  # an estimate
         self.is_exhausted = ~(np.isfinite(gap) & (products > 1e-2 * EPS[False] * scale))
         return (gap > goal * scale) & ~self.is_exhausted
 
-    def advance(self, is_going: np.ndarray) -> None:
+    def _advance(self, is_going: np.ndarray) -> None:
         backend, xp, fused = self.backend, self.backend.xp, self.backend.fused
         theta, inverse, products = self._barrier()
         solve = self._solver(theta)
@@ -213,10 +225,10 @@ class _Point:
     def model(self) -> Model:
         x = self.x if self.problem.penalty.is_smooth else self._sparse_point()
         w = 1.0 * x[:, : self.p] if self.basis is None else x[:, : self.p] @ self.basis.T
-        return Model(w, x[:, self.p] - w @ self.mean)
+        return Model(w, x[:, self.p] - self.backend.dots(w, self.mean))
 
-    def duals(self) -> RowState:
-        return RowState([self._of_rows(self.base + self.slack[0, ...]) / self.costs])
+    def duals(self) -> Array:
+        return self._of_rows(self.base + self.slack[0, ...]) / self.costs
 
     def state(self) -> State:
         state = {"x": self.x, "violation": self.violation, "is_exhausted": self.is_exhausted}
@@ -326,13 +338,13 @@ class _Point:
 
     def _spread(self, x: Array, scores: Array = None) -> Array:
         """How far x lowers each variable's violation."""
-        scores = x @ self.A if scores is None else scores
+        scores = _times(x, self.A) if scores is None else scores
         parts = [scores, -scores] if self.has_tube else [scores]
         return self._joined(parts if self.problem.penalty.is_smooth else [*parts, x[:, : self.p]])
 
     def _gathered(self, variables: Array) -> Array:
         """The transpose of `_spread`."""
-        of_rows = self._of_rows(variables) @ self.A.T
+        of_rows = _times(self._of_rows(variables), self.A.mT)
         return of_rows if self.problem.penalty.is_smooth else of_rows + self._padded(variables)
 
     def _of_rows(self, variables: Array) -> Array:
@@ -345,6 +357,11 @@ class _Point:
 
     def _joined(self, parts: list[Array]) -> Array:
         return parts[0] if len(parts) == 1 else self.backend.xp.concat(parts, axis=1)
+
+
+def _times(vectors: Array, matrices: Array) -> Array:
+    """Each output's vector times the shared matrix, or times its own."""
+    return vectors @ matrices if matrices.ndim == 2 else (vectors[:, None, :] @ matrices)[:, 0, :]
 
 
 def _ratios(backend: Backend, multiplier: Array, slack: Array, sides: Array) -> tuple[Array, Array, Array]:

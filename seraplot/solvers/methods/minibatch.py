@@ -11,9 +11,10 @@ import numpy as np
 
 from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Csr, Matrix
-from seraplot.backend.memory import workspace
-from seraplot.data.dataset import Dataset, RowState, summed
+from seraplot.backend.memory import row_budget, workspace
+from seraplot.data.dataset import Dataset, RowState
 from seraplot.data.partition import Partition
+from seraplot.data.source import SCORE_BYTES
 from seraplot.objectives.losses import Loss
 from seraplot.solvers import moments
 from seraplot.solvers.expansion import Expansion, RowTerms
@@ -43,7 +44,8 @@ def default_batch_size(data: Dataset) -> int:
     )
     # A batch stays in a CPU's cache between its products, and two fit beside the rest on a device.
     entries = workspace() / 128 if data.accelerated else max(2**19, 8 * data.n_columns, 1024 * per_row)
-    return int(max(1, min(size, entries / per_row, n_rows)))
+    scored = row_budget(data.nbytes) / (SCORE_BYTES * data.n_outputs)
+    return int(max(1, min(size, entries / per_row, scored, n_rows)))
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def _column_counts(partition: Partition) -> Array:
         assert isinstance(X, Csr)
         return X.column_counts()
 
-    return summed(partition.source.over_chunks(counts))
+    return partition.source.sum_over_chunks(counts)
 
 
 def _level_moments(partition: Partition, request: Request, smooth: Loss, b: Array) -> Moments:

@@ -8,16 +8,19 @@ The dual candidate is `u − D · (X d)`: the dual variables as the Newton direc
 first order. Their `Xᵀβ` cancels the gradient, so they prove a gap on stiff data, where u alone is loose.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from seraplot.backend.base import Array
-from seraplot.data.dataset import RowState, summed
+from seraplot.backend.matrix import summed
+from seraplot.data.dataset import RowState
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss, Piecewise
-from seraplot.solvers.direction import Direction, NewtonSystem
+from seraplot.solvers.direction import Direction, IndependentSystem
 from seraplot.solvers.expansion import Expansion, RowTerms
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, State, Step
 from seraplot.solvers.problem import Problem
@@ -43,10 +46,11 @@ class Newton(Method):
         while True:
             local = Expansion(problem, rounds.smooth, model, scores, rounds.multipliers, rounds.shift)
             allowed = aim * problem.scale(np.fmin(local.objective, start.objective))
-            direction = NewtonSystem(local).direction(allowed)
+            direction = IndependentSystem(local).direction(allowed - local.smoothing_gap)
             change = data.apply(row_scores, direction.move)
             work.passes += 1
-            length, decrement = _step_length(local, direction, change), -0.5 * direction.slope
+            line = functools.partial(data.sum, _line_sums, local.smooth, local.rows, change)
+            length, decrement = step_length(problem, model.w, direction, line), -0.5 * direction.slope
             model = model.moved(direction.move, step := backend.asarray(length))
             room = allowed - local.smoothing_gap - decrement
             # A round whose own solution would meet the goal is solved out, as a new one would set it back.
@@ -55,7 +59,7 @@ class Newton(Method):
             is_ready = (direction.residual_cost <= room) | (length == 0)
             if 2 * np.count_nonzero(is_ready) >= len(goal) or work.passes >= STEP_PASSES:
                 return Step(model, rounds.state(), duals=data.apply(_corrected_duals, local.rows, change))
-            del local  # its row state would double the memory of the next pass
+            del local, line  # its row state would double the memory of the next pass
             scores = data.apply(_moved_scores, scores, change, step)
             del change
 
@@ -104,19 +108,24 @@ class _Rounds:
             self.smooth, self.shift = loss.smoothed(backend, backend.asarray(self.width[:, None])), None
 
 
-def _step_length(local: Expansion, direction: Direction, change: RowState) -> np.ndarray:
-    """Under L1 the penalty's chord stands in for it, which bounds it up to a step of 1."""
-    problem, backend, penalty = local.problem, local.problem.backend, local.problem.penalty
+def step_length(
+    problem: Problem, w: Array, direction: Direction, line: Callable[[Array], Array]
+) -> np.ndarray:
+    """`line(steps)` sums the losses' slopes and curvatures.
+
+    Under L1 the penalty's chord stands in for it, which bounds it up to a step of 1.
+    """
+    backend, penalty = problem.backend, problem.penalty
     if problem.loss.is_quadratic:
         return 1.0 * (direction.slope < 0)
-    w, dw = local.model.w, direction.move.w
+    w, dw = (problem.loss.flat(backend, own) for own in (w, direction.move.w))
     along = backend.dots(pushed := penalty.gradient(dw), w)
     if not penalty.is_smooth:
         along = along + (penalty.sharp_value(backend, w + dw) - penalty.sharp_value(backend, w))
     of_penalty = backend.read(along, backend.dots(pushed, dw))
 
     def derivatives(steps: np.ndarray) -> np.ndarray:
-        sums = problem.data.sum(_line_sums, local.smooth, local.rows, change, backend.asarray(steps[:, None]))
+        sums = line(backend.asarray(steps[:, None]))
         found = problem.cost * backend.to_host(sums) + of_penalty
         found[0] += steps * of_penalty[1]
         return found

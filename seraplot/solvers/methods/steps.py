@@ -46,7 +46,7 @@ class Epoch:
     options: Options
     number: int
     rows_seen: int
-    step_factor: Array  # (K,)
+    step_factor: Array  # one for each objective
     preconditioning: Preconditioning | None
 
 
@@ -128,8 +128,9 @@ class _NewtonSteps:
             descent = backend.dots(dw, dw * inverse.diagonal)
         direction = Model(dw, inverse.intercept_move(dw, gb))
         curvature = share * self._curvature(batch, direction, f, t, longest)
-        curvature = curvature + penalty.curvature * backend.dots(dw, dw)
-        step = xp.minimum(longest, (descent + gb * gb * inverse.intercept_step) / (curvature + TINY))
+        curvature = curvature + epoch.loss.pooled(backend, penalty.curvature * backend.dots(dw, dw))
+        descent = epoch.loss.pooled(backend, descent + gb * gb * inverse.intercept_step)
+        step = xp.minimum(longest, descent / (curvature + TINY))
         if not penalty.is_smooth:
             w = self._proximal(model.w, gw, step)
             return Model(w, model.b - inverse.intercept_move(model.w - w, step * gb))
@@ -156,4 +157,5 @@ class _NewtonSteps:
         duals, curvatures = loss.derivatives(backend, f, t)
         # A secant over the whole step also sees the rows that begin to curve on the way.
         secant = backend.dots(loss.dual(backend, f - step[:, None] * change, t) - duals, weighted) / step
-        return backend.xp.maximum(backend.dots(curvatures * change, weighted), secant)
+        tangent = backend.dots(curvatures * change, weighted)
+        return backend.xp.maximum(loss.pooled(backend, tangent), loss.pooled(backend, secant))

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seraplot.backend.base import TINY, Array
+from seraplot.backend.base import Array
 from seraplot.data.partition import SAMPLING_STEP, Partition
+from seraplot.data.source import joined
 from seraplot.solvers.method import STEP_PASSES, Method, Progress, Solve, Step
 from seraplot.solvers.methods.gathering import Rows, dataset_of, sample_rows, working_rows
 from seraplot.solvers.problem import Problem
@@ -22,15 +23,15 @@ class Subsample(Method):
     is_starter = True
 
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
-        data, backend, model, rates = problem.data, problem.backend, start.model, None
+        data, backend, model = problem.data, problem.backend, start.model
+        rate, slopes = sample_rows(data) / problem.constant.weight, None
         if problem.loss.classifies:
-            shares = (1 + problem.constant.mean) / 2
-            shares = np.concatenate([1 - shares, shares]) if data.n_outputs == 1 else shares
-            rates = backend.asarray(0.5 + 0.5 / (len(shares) * np.maximum(shares, TINY)))
-        rate = sample_rows(data) / problem.constant.weight
-        if pieces := [piece for piece in data.map(_draw, rate, rates, problem.seed) if piece]:
-            classes = tuple(range(data.n_outputs)) if data.n_outputs > 1 else ()
-            sample = problem.on_rows(dataset_of(backend, pieces, classes), problem.floor)
+            # A row's rate is linear in its targets: the mean over the outputs of `1 / (2 · its side's share)`.
+            mean, mixing = np.clip(problem.constant.mean, -1 + 1e-9, 1 - 1e-9), 0.5 if len(goal) == 1 else 1.0
+            slopes = backend.asarray(-mixing * rate * mean / (1 - mean**2) / len(goal))
+            rate *= 1 - mixing + mixing * float(np.mean(1 / (1 - mean**2)))
+        if pieces := [piece for piece in data.map(_draw, rate, slopes, problem.seed) if piece]:
+            sample = problem.on_rows(dataset_of(backend, pieces), problem.floor)
             found, passes = self.solve(sample, None, {}, _SAMPLE_TOL, STEP_PASSES)
             problem.work.passes += passes * sample.data.n_rows / data.n_rows
             model = found.best
@@ -41,13 +42,15 @@ class Subsample(Method):
         return "is_done" in progress.state
 
 
-def _draw(partition: Partition, rate: float, class_rates: Array, seed: int) -> Rows | None:
-    """A row is drawn with a chance of `rate` times its weight, and then stands for those that were not."""
-    backend, xp = partition.backend, partition.backend.xp
-    rates = rate if class_rates is None else xp.take(rate * class_rates, partition.codes)
+def _draw(partition: Partition, rate: float, slopes: Array, seed: int) -> Rows | None:
+    """A row is drawn with a chance of its rate times its weight, and then stands for those that were not."""
+    backend, xp, rates = partition.backend, partition.backend.xp, rate
+    if slopes is not None:
+        rates = rate + joined(backend, [slopes @ partition.targets(rows) for rows in partition.stretches()])
     rows = backend.where_true(partition.sequence(SAMPLING_STEP, seed) < partition.weighted(rates))
     if not rows.shape[0]:
         return None
-    least = 1.0 / (rates if class_rates is None else xp.take(rates, rows))
-    weights = xp.maximum(partition.row_weights(rows=rows), least)
-    return Rows(partition.source.take(rows), xp.take(partition.y, rows), weights)
+    weights = xp.maximum(
+        partition.row_weights(rows=rows), 1.0 / (rate if slopes is None else xp.take(rates, rows))
+    )
+    return Rows(partition.source.take(rows), partition.targets(rows), weights)

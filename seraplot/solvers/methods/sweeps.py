@@ -22,6 +22,7 @@ from seraplot.objectives.dual_box import DualBox
 from seraplot.objectives.losses import Piecewise
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Step
 from seraplot.solvers.methods.layout import Layout, arrange
+from seraplot.solvers.methods.margins import lengthened
 from seraplot.solvers.methods.resident import resident_partition
 from seraplot.solvers.problem import Model, Problem
 from seraplot.solvers.scoring import scores_of, smoothed_duals
@@ -126,7 +127,9 @@ class _Sweeper:
 
         scores = self.X.scores(self.w) + (self.level - self.mean @ self.w)
         self.residuals = box.t - scores
-        self.factor, primal = self._lengthened(scores)
+        self.factor, primal = lengthened(
+            backend, self.loss, (scores, box.t, layout.costs, self.beta), 0.5 * (self.w @ self.w)
+        )
         dual = layout.costs @ self.loss.conjugate(backend, self.beta / layout.costs, box.t)
         dual = dual - 0.5 * (self.v @ self.v) - self.level * self.imbalance
         dual_move = ((beta - before) / steps) @ (beta - before)
@@ -154,26 +157,6 @@ class _Sweeper:
             self.beta = backend.put(self.beta, snapped, xp.take(wanted, snapped))
             self.v = self.v + self.X.take(snapped).rmatvec(move) - xp.sum(move) * self.mean
             self.imbalance = self.imbalance + xp.sum(move)
-
-    def _lengthened(self, scores: Array) -> tuple[Array, Array]:
-        """1, or a multiple of the model that is better, and its objective.
-
-        When costs are large, margins that fall just short cost far more than a slightly longer w.
-        """
-        backend, xp, costs, t, square = (
-            self.backend,
-            self.backend.xp,
-            self.layout.costs,
-            self.box.t,
-            self.w @ self.w,
-        )
-        primal = costs @ self.loss.value(backend, scores, t) + 0.5 * square
-        if not (self.loss.classifies and self.loss.is_sharp):
-            return 1.0, primal
-        shortfall = xp.max(xp.where(xp.abs(self.beta) < 0.5 * costs, t * self.residuals, 0.0))
-        factor = 1.0 / (1.0 - xp.minimum(shortfall, 0.5))
-        longer = costs @ self.loss.value(backend, factor * scores, t) + 0.5 * square * factor * factor
-        return xp.where(longer < primal, factor, 1.0), xp.minimum(longer, primal)
 
     def _block_count(self, n_rows: int) -> int:
         return 2 * _LEAST_BLOCKS if self.backend.accelerated else max(_LEAST_BLOCKS, n_rows // _BLOCK_ROWS)

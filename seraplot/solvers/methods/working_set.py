@@ -14,7 +14,6 @@ import numpy as np
 
 from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Matrix, spans
-from seraplot.data.dataset import summed
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
 from seraplot.objectives.losses import Piecewise
@@ -161,12 +160,12 @@ def _working_sets(
             [xp.sum(weights, axis=1), backend.dots(weights, xp.concat([t, t]))]
         )
 
-    sums, totals = summed(partition.source.over_chunks(sums_by_sign))
+    sums, totals = partition.sum_over_chunks(sums_by_sign)
     weights, target_sums = backend.to_host(totals)
 
     def gather(k: int) -> tuple[Rows, float]:
         rows, pieces = chosen[k], [piece for piece in (k, count + k) if weights[piece] > 0]
-        y, own = partition.targets(rows)[k, :], partition.row_weights(rows=rows)
+        y, own = partition.targets(rows)[k : k + 1, :], partition.row_weights(rows=rows)
         if not pieces:
             return Rows(partition.source.take(rows), y, own), float(distances[k])
         heavy, targets = (
@@ -175,6 +174,6 @@ def _working_sets(
         )
         X = partition.source.take(xp.concat([rows, *[rows[:1]] * len(pieces)]))
         X = X.ending_in(backend.take_rows(sums, backend.asarray(pieces)) / heavy[:, None])
-        return Rows(X, xp.concat([y, targets]), xp.concat([own, heavy])), float(distances[k])
+        return Rows(X, xp.concat([y, targets[None, :]], axis=1), xp.concat([own, heavy])), float(distances[k])
 
     return backend.map(gather, range(count))

@@ -1,0 +1,164 @@
+"""Many classes of a margin loss under a ridge, each solved on its own few rows.
+
+A rare class is decided by its own rows and the others that come near them. A round lists each class's support
+vectors and worst violators, and solves the duals of all the lists as one stack. Rows that are left out have no
+dual variable, so the stack's duals are a dual point of the whole problem.
+"""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from seraplot.backend.base import Array
+from seraplot.backend.matrix import Matrix
+from seraplot.objectives.losses import Piecewise
+from seraplot.solvers.duals import Listed
+from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Step
+from seraplot.solvers.methods.lists import Lists, merged, row_bytes, solved, stack_bytes, taken
+from seraplot.solvers.methods.resident import only_partition
+from seraplot.solvers.methods.violators import Survey, survey
+from seraplot.solvers.problem import Model, Problem, choose
+
+# A class with up to this share of the rows is rare.
+_RARE = 1 / 8
+# The first list has this many rows for each of the class's own, and any list this many to spare: more
+# on a GPU, where they cost nothing and save rounds.
+_FIRST_ROWS, _SPARE_ROWS = 2.2, {False: 32, True: 128}
+# A later one has up to this many for each support vector, or the second where nearly all its rows were such.
+_GROWTH, _FULL_GROWTH = 1.6, 2.5
+# A longer list than this share of the rows, and than this many, is no quicker than passes over them all.
+# Those are quickest for a smooth loss, and more so on dense rows.
+_SHARP_SHARE, _SPARSE_SHARE, _DENSE_SHARE, _FEW_ROWS = 0.4, 1 / 4, 1 / 12, 600
+# On a CPU the first stack of a batch stays in cache, unless fewer classes than this would share each pass.
+_CACHED_BYTES, _LEAST_CLASSES = 6 * 2**20, 12
+# While rows are missing, the others are solved to this multiple of the gap to the power of 1.5.
+_FORCING = 0.1
+
+
+class Stacked(Method):
+    name = "stacked"
+    is_lean = True
+
+    def prepare(self, problem: Problem) -> None:
+        problem.rough_data(np.ones(1))
+
+    def batches(self, problem: Problem, progress: Progress) -> list[np.ndarray]:
+        """Classes of like size go together, since their lists are of one length."""
+        data, sizes = problem.data, progress.state.get("needed", first_rows(problem))
+        order = np.argsort(-sizes, kind="stable")
+        sizes = np.maximum(sizes[order] * row_bytes(data), 4 * data.n_columns)
+        shares = sizes / (stack_bytes(data) / (4 if data.accelerated else 8))  # which leaves room to grow
+        if not data.accelerated:
+            shares = np.maximum(shares, np.minimum(sizes / _CACHED_BYTES, 1 / _LEAST_CLASSES))
+        if shares[0] * len(order) <= 2:
+            return [order]
+        shares, cuts = shares * (2 * math.ceil(shares.sum() / 2) / shares.sum()), [0]
+        while cuts[-1] < len(order):
+            cuts.append(cuts[-1] + math.ceil(1 / shares[cuts[-1]] - 1e-9))
+        return np.split(order, cuts[1:-1])
+
+    def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray:
+        return cast(np.ndarray, progress.state.get("is_crowded", ~is_rare(problem)))
+
+    def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
+        data, backend, outputs, ended = problem.data, problem.backend, np.arange(len(goal)), []
+        own, lists, is_solved = problem, _first_lists(problem, start), False
+        while True:
+            found, lists, objective = _surveyed(own, lists, goal)
+            best = np.fmin(start.objective[outputs], objective)
+            gap = (best - lists.bound) / own.scale(best)
+            ends = (gap <= (1 + AIM) / 2 * goal[outputs]) | lists.is_crowded
+            # Lists that have outgrown the memory of a batch wait for `batches` to part them.
+            is_full = (~ends).sum() * lists.needed[~ends].max(initial=0) * row_bytes(data) > stack_bytes(data)
+            ends |= is_full or problem.work.passes >= STEP_PASSES
+            if is_solved and ends.any():
+                ended.append((outputs[ends], taken(backend, lists, ends)))
+                if ends.all():
+                    break
+                lists, found = taken(backend, lists, ~ends), taken(backend, found, ~ends)
+                outputs, best, gap = outputs[~ends], best[~ends], gap[~ends]
+                own = problem.of_outputs(outputs.tolist())
+            aim = np.maximum(0.5 * goal[outputs], _FORCING * np.median(abs(gap)) ** 1.5)
+            listed = found.most_urgent(backend, int(lists.needed.max())).listed(backend)
+            del found
+            lists, passes = solved(own, lists, listed, best, aim)
+            lists, is_solved = replace(lists, needed=_grown(own, lists)), True
+            problem.work.passes += (1 + passes) * len(outputs) / len(goal)
+        lists = merged(problem, ended)
+        state = {name: value for name, value in vars(lists).items() if name not in ("w", "b")}
+        return Step(
+            Model(backend.floats(lists.w), backend.floats(lists.b)),
+            state,
+            duals=Listed(lists.rows, lists.values),
+        )
+
+
+def is_rare(problem: Problem) -> np.ndarray:
+    return (1 + problem.constant.mean) / 2 <= _RARE
+
+
+def first_rows(problem: Problem) -> np.ndarray:
+    n_rows, spare = problem.data.n_rows, _SPARE_ROWS[problem.data.accelerated]
+    return np.minimum(_FIRST_ROWS * n_rows * (1 + problem.constant.mean) / 2 + spare, n_rows)
+
+
+def most_rows(problem: Problem) -> float:
+    data = problem.data
+    share = _SHARP_SHARE if problem.loss.has_kinks else _SPARSE_SHARE if data.is_sparse else _DENSE_SHARE
+    return min(max(share * data.n_rows, _FEW_ROWS), stack_bytes(data) / row_bytes(data))
+
+
+def _first_lists(problem: Problem, start: Progress) -> Lists:
+    """With no model yet, a class's own rows come first, and then those that lie toward their mean."""
+    backend, xp, model, count = problem.backend, problem.backend.xp, start.model, len(start.objective)
+    if "rows" in start.state:
+        return Lists(w=model.w, b=model.b, **start.state)
+    if (is_cold := start.objective >= problem.best_constant()[1]).any():
+        partition = only_partition(problem.rough_data(np.ones(1)))
+        mean = backend.asarray(problem.constant.mean[:, None], dtype := partition.source.dtype)
+
+        def toward_mean(X: Matrix, rows: slice) -> Array:
+            return X.rmatvec(partition.weighted(partition.targets(rows, dtype) - mean, rows))
+
+        w = partition.sum_over_chunks(toward_mean)
+        w = w / (4.0 * problem.row_length * xp.sqrt(backend.dots(w, w))[:, None] + 1e-200)
+        model = choose(backend, is_cold, Model(w, backend.zeros(count) - 1.0), model)
+        problem.work.passes += 1
+    return Lists(
+        w=model.w,
+        b=model.b,
+        rows=backend.asarray(np.full((count, 1), problem.data.n_rows)),
+        values=backend.zeros((count, 1)),
+        negligible=backend.zeros((count, 1)),
+        step=backend.zeros((count, 1)) + 0.1,
+        bound=np.zeros(count),
+        needed=first_rows(problem),
+        is_stiff=np.zeros(count, bool),
+        is_crowded=np.zeros(count, bool),
+    )
+
+
+def _surveyed(problem: Problem, lists: Lists, goal: np.ndarray) -> tuple[Survey, Lists, np.ndarray]:
+    """The candidates for the next lists, the lists with their next length, and the objectives."""
+    backend, most, partition = problem.backend, most_rows(problem), only_partition(problem.rough_data(goal))
+    listed, count = lists.support(backend), int(min(lists.needed.max(), most))
+    found = survey(partition, cast(Piecewise, problem.loss), Model(lists.w, lists.b), listed, count)
+    penalty = backend.floats(problem.penalty.value(backend, lists.w))
+    objective, violators = backend.read(problem.cost * found.losses + penalty, found.violators)
+    needed = np.minimum(
+        lists.needed, np.where(lists.bound > 0, 1.03 * violators + _SPARE_ROWS[backend.accelerated], np.inf)
+    )
+    needed = np.minimum(needed, partition.n_rows)
+    return found, replace(lists, needed=needed, is_crowded=needed > most), objective
+
+
+def _grown(problem: Problem, lists: Lists) -> np.ndarray:
+    """The most rows that the next lists may need."""
+    backend = problem.backend
+    support = backend.to_host(backend.count_positive(backend.xp.abs(lists.support(backend).values)))
+    return (
+        np.where(support > 0.9 * lists.rows.shape[1], _FULL_GROWTH, _GROWTH) * support
+        + _SPARE_ROWS[backend.accelerated]
+    )
