@@ -97,7 +97,7 @@ def draw(seed, most_rows=150_000, has_many=False):
     weights = None
     if has("weights", 0.4):
         weights = pick(1.0 * rng.integers(0, 4, n), 10 ** rng.uniform(-4, 4, n))
-        weights[:5] = 1
+        weights[: max(5, outputs)] = 1
     if has("sorted", 0.15):
         order = np.argsort(y.reshape(n, -1)[:, 0])
         X, y, weights = X[order], y[order], None if weights is None else weights[order]

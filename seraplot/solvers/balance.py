@@ -17,7 +17,7 @@ from seraplot.solvers.duals import Duals, Implied, Listed, in_box
 from seraplot.solvers.problem import Problem
 
 # As shares of a class's weight: the excess that is round-off, and the ridge that keeps the shifts finite.
-_ROUND_OFF, _RIDGE = 1e-12, 1e-14
+_ROUND_OFF, _RIDGE = 1e-12, 1e-16
 
 
 class Balance(ABC):
@@ -60,7 +60,10 @@ def intercept_solver(problem: Problem, overlaps: Array) -> Callable[[Array], Arr
     eye = backend.eye(overlaps.shape[0])
     overlaps = overlaps * (1.0 - eye)
     # The diagonal is taken from the rest, since `Σ s p − Σ s p²` cancels where a model is sure.
-    return backend.solver(((backend.xp.sum(overlaps, axis=1) + ridge) * eye - overlaps)[None, ...])
+    diagonal = backend.xp.sum(overlaps, axis=1) + ridge
+    # A shift of all classes alike changes nothing, so curvature along it spoils no solution.
+    common = diagonal[:, None] * (diagonal / backend.xp.sum(diagonal))
+    return backend.solver(((1.0 + 1e-15) * diagonal * eye - overlaps + common)[None, ...])
 
 
 @dataclass(frozen=True)

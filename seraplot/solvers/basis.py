@@ -61,7 +61,9 @@ def principal_axes(problem: Problem) -> Basis:
     most = max(_FEW_AXES, (_AFFORDABLE_PASSES * pass_work / 10) ** (1 / 3))
     most = int(min(most, _MOST_AXES, (workspace() / 64) ** 0.5))
     rest = None
-    if p <= most and (p <= n or p <= _FEW_AXES):
+    # Where L1 holds many coefficients at zero, the inverse of the whole covariance misleads the others.
+    is_diagonal = problem.penalty.threshold > problem.penalty.curvature
+    if p <= most and (p <= n or p <= _FEW_AXES) and not is_diagonal:
         rows = max(_ROWS_PER_AXIS * p, pass_work / p**2 * (8 if problem.loss.is_quadratic else 0.5))
         request = Request(
             cost=1 / problem.constant.weight,

@@ -91,11 +91,17 @@ def round_off(
         return values.reshape(len(objective), -1).max(axis=1)
 
     squares, b = map(largest, abs(backend.read(backend.dots(model.w, model.w), model.b)))
+    # A classifier's constant model is valued from the shares of its classes, which are uncertain by eps.
+    terms = (
+        b * dual_norm
+        + 4 * objective
+        + (problem.loss.classifies & (squares == 0)) * problem.total_cost * (1 + b)
+    )
     error = eps * np.sqrt(squares) * problem.row_length  # of a score
     if (error * (dual_norm + curvature * error) > negligible).any():
         squares = backend.dots(model.w * model.w, problem.columns.squares())
         error = eps * np.sqrt(largest(backend.to_host(squares)) / problem.total_cost)
-    return error * (dual_norm + curvature * error) + EPS[False] * (b * dual_norm + 4 * objective)
+    return error * (dual_norm + curvature * error) + EPS[False] * terms
 
 
 def _score_with_duals(

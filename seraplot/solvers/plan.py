@@ -70,7 +70,7 @@ def plan_for(
         first = Minibatch(sgd, epochs=4 if it.is_wide_l1 else 1)
     is_textbook = isinstance(first, PlainMinibatch)
     if problem.loss.is_joint:
-        is_exact = has_exact_hessian(problem.data, problem.penalty)
+        is_exact = has_exact_hessian(problem.data)
         most_trials = _NEWTON_STEPS * (hessian_passes(problem.data) + 5) if is_exact else math.inf
         return [first] * is_textbook + [QuasiNewton(most_trials), SoftmaxNewton()]
     is_sampled = it.suits_working_set and working_rows(problem) < problem.data.n_rows

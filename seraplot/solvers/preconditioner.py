@@ -108,6 +108,13 @@ class Preconditioner:
         if not self.moments.is_full:
             block = self._block.solver_on(backend.select(free, self.moments.heavy)) if self._block else None
             return self._diagonal_solver(block)
+        if (
+            free.shape[0] == 1
+            and 0 < (places := backend.where_true(free[0, :] > 0.0)).shape[0] < free.shape[1]
+        ):
+            block = backend.select(backend.take_rows(self._matrices[0, ...], places), places)
+            solve = backend.reusable_solver(block[None, ...])
+            return lambda right: backend.put(0.0 * right, places, solve(backend.select(right, places)))
         kept = free[:, :, None] * free[:, None, :]
         return backend.reusable_solver(self._matrices * backend.xp.maximum(kept, backend.eye(free.shape[1])))
 

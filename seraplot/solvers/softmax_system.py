@@ -8,7 +8,6 @@ from seraplot.backend.memory import row_budget, workspace
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
-from seraplot.objectives.penalty import Penalty
 from seraplot.objectives.softmax import Softmax
 from seraplot.solvers import moments
 from seraplot.solvers.balance import class_overlaps, intercept_solver
@@ -17,17 +16,14 @@ from seraplot.solvers.moments import Moments, Request
 from seraplot.solvers.preconditioner import Preconditioner, hessian_rows, suits_full_hessian
 from seraplot.solvers.problem import Model, Problem
 
-# The most coefficients whose whole Hessian is formed, keyed by Backend.accelerated. L1 takes a quarter.
+# The most coefficients whose whole Hessian is formed, keyed by Backend.accelerated.
 _EXACT_COEFFICIENTS = {False: 2048, True: 8192}
 _SOFTMAX = Softmax()
 
 
-def has_exact_hessian(data: Dataset, penalty: Penalty) -> bool:
+def has_exact_hessian(data: Dataset) -> bool:
     size = data.n_outputs * (data.n_columns + 1)
-    return (
-        size * (1 if penalty.is_smooth else 4) <= _EXACT_COEFFICIENTS[data.accelerated]
-        and 96 * size**2 <= workspace()
-    )
+    return size <= _EXACT_COEFFICIENTS[data.accelerated] and 96 * size**2 <= workspace()
 
 
 class SoftmaxSystem(NewtonSystem):
@@ -36,7 +32,7 @@ class SoftmaxSystem(NewtonSystem):
     def __init__(self, problem: Problem, model: Model) -> None:
         data, backend, xp, penalty = problem.data, problem.backend, problem.backend.xp, problem.penalty
         self.problem, self.backend, self.model, self.w = problem, backend, model, _flat(backend, model.w)
-        self._mean, self.is_exact = problem.columns.mean, has_exact_hessian(data, penalty)
+        self._mean, self.is_exact = problem.columns.mean, has_exact_hessian(data)
         losses, v, self._excess, squares, overlaps = data.sum(_gradient_sums, model)
         problem.work.passes += 2
         self.objective = backend.to_host(problem.cost * losses + penalty.value(backend, self.w))

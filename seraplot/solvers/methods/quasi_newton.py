@@ -111,6 +111,8 @@ class _Search:
         self.trials += 1
         value, gradient = self._evaluated(x, self.trials <= _EARLY_TRIALS or not self.trials % _REFRESH)
         s, y = x - self.x, gradient - self.gradient
+        if not self.penalty.is_smooth:  # the pairs describe the coefficients that are free to move
+            y = xp.where(s != 0.0, y, 0.0)
         figures = self._dots(steepest, s), self._dots(s, y), self._size(y)
         value, slope, curvature, size = backend.read(value, *(backend.floats(own[:, 0]) for own in figures))
         # Where values differ only by round-off, the slope at the far end tells whether they fell.
