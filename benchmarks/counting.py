@@ -130,6 +130,14 @@ class CountedSparse:
         return self.data.dtype
 
     @property
+    def indices(self) -> Any:
+        return _counted(self._pattern.indices)
+
+    @property
+    def indptr(self) -> Any:
+        return _counted(self._pattern.indptr)
+
+    @property
     def matrix(self) -> Any:
         matrix = copy.copy(self._pattern)
         matrix.data = _plain(self.data)
@@ -207,6 +215,17 @@ class CountingBackend(Backend):
     def csr_stack(self, matrices: Any) -> Any:
         TALLY.call(2 * _size([part.data for part in matrices]), latency=4 * CALL)
         return CountedSparse(scipy.sparse.vstack([part.matrix for part in matrices], format="csr"))
+
+    def csr_with_columns(self, matrix: Any, columns: Any, n_columns: int) -> Any:
+        TALLY.read()
+        return CountedSparse(CPU.csr_with_columns(matrix.matrix, _plain(columns), n_columns))
+
+    def bin_sums(self, bins: Any, values: Any, count: int) -> Any:
+        return self._kernel(CPU.bin_sums, bins, values, count)
+
+    def renumbered(self, keys: Any, count: int) -> Any:
+        TALLY.read()
+        return self._kernel(CPU.renumbered, keys, count)
 
     def dots(self, first: Any, second: Any) -> Any:
         return (

@@ -1,6 +1,6 @@
 """Problems drawn from a seed, with the faults of real tables.
 
-`python tests/drawn.py 0 1000` judges a thousand, and `python tests/drawn.py 0 1000 1` those with many outputs.
+`python tests/drawn.py 0 1000` judges a thousand. A third argument of 1 gives them many outputs.
 """
 
 import sys

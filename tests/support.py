@@ -50,6 +50,25 @@ def problem(kind, n=300, p=6, classes=2, density=1.0, noise=0.5, seed=0):
     return X, scores.argmax(axis=1) if kind in CLASSIFIERS else scores[:, 0]
 
 
+def blobs(n, p, classes, spread, is_even=False):
+    """Classes about centres that are `spread` times as far apart as their rows."""
+    rng = np.random.default_rng(0)
+    y = np.arange(n) % classes if is_even else np.r_[:classes, rng.integers(classes, size=n - classes)]
+    return spread * rng.standard_normal((classes, p))[y] + rng.standard_normal((n, p)), y
+
+
+def columns_problem(kind, n=300, count=3):
+    """Several targets, or several labels of which the later ones are rare."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((n, 6))
+    y = X @ rng.standard_normal((6, count)) / 2 + 0.3 * rng.standard_normal((n, count))
+    return X, (y > 0.7 * np.minimum(np.arange(count), 3)).astype(int) if kind in CLASSIFIERS else y
+
+
+def softmax(**settings):
+    return sp.SGDClassifier(loss="log_loss", multi_class="multinomial", **settings)
+
+
 def targets(model, y):
     """One column for each output."""
     if not is_classifier(model):

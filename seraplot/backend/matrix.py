@@ -71,8 +71,8 @@ class Matrix(ABC):
         """The matrix in another type; itself if it has that type."""
 
     @abstractmethod
-    def dense(self) -> Array:
-        """A float64 array, which may be the matrix's own. For blocks of bounded size."""
+    def dense(self, dtype: Any = None) -> Array:
+        """An array, by default of float64, which may be the matrix's own. For blocks of bounded size."""
 
     @abstractmethod
     def squared(self) -> "Matrix":
@@ -149,15 +149,20 @@ class Matrix(ABC):
         entries = max(entries, 8 * self.n_columns)
         return spans(self.n_rows, -(-self.stored // entries))
 
-    def scatter(self, weights: Array | None, centre: Array) -> Array:
-        """The weighted Gram matrix (p, p) of the rows less `centre`, in float64."""
+    def scatter(self, weights: Array | None, centre: Array, is_rough: bool = False) -> Array:
+        """The weighted Gram matrix (p, p) of the rows less `centre`, in float64.
+
+        With `is_rough` its products are taken in the type of X.
+        """
         xp = self.backend.xp
+        dtype = self.dtype if is_rough else xp.float64
+        centre = xp.astype(centre, dtype, copy=False)
 
         def gram(start: int, stop: int) -> Array:
-            rows = self.rows(start, stop).dense() - centre
+            rows = self.rows(start, stop).dense(dtype) - centre
             if weights is not None:
-                rows *= xp.sqrt(weights[start:stop])[:, None]
-            return rows.T @ rows
+                rows *= xp.astype(xp.sqrt(weights[start:stop]), dtype, copy=False)[:, None]
+            return self.backend.floats(rows.T @ rows)
 
         entries = int(workspace() / 64) if self.backend.accelerated else max(2**16, 4 * self.n_columns**2)
         return self._sum_over(gram, spans(self.n_rows, -(-self.n_rows * self.n_columns // entries)))
@@ -199,8 +204,10 @@ class Dense(Matrix):
     def astype(self, dtype: Any) -> Matrix:
         return self if dtype == self.dtype else Dense(self.backend.xp.astype(self.array, dtype), self.backend)
 
-    def dense(self) -> Array:
-        return self.backend.floats(self.array)
+    def dense(self, dtype: Any = None) -> Array:
+        return self.backend.xp.astype(
+            self.array, self.backend.xp.float64 if dtype is None else dtype, copy=False
+        )
 
     def squared(self) -> Matrix:
         return Dense(self.array * self.array, self.backend)
@@ -245,8 +252,8 @@ class Csr(Matrix):
     def astype(self, dtype: Any) -> Matrix:
         return self if dtype == self.dtype else self._with_values(self.array.data.astype(dtype))
 
-    def dense(self) -> Array:
-        return self.backend.floats(self.array.toarray())
+    def dense(self, dtype: Any = None) -> Array:
+        return Dense(self.array.toarray(), self.backend).dense(dtype)
 
     def squared(self) -> Matrix:
         return self._with_values(self.array.data * self.array.data)

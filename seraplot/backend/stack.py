@@ -56,13 +56,33 @@ class _CsrStack(Stack):
         return self.blocks.rough_scores(self.blocks.rough_rmatvec(values.ravel())).reshape(self.count, -1)
 
     def rmatvec(self, values: Array) -> Array:
-        sums = self.backend.xp.zeros(self.count * self.n_columns, dtype=values.dtype)
-        sums[self.kept] = self.blocks.rough_rmatvec(values.ravel())[: self.kept.shape[0]]
-        return sums.reshape(self.count, -1)
+        sums = self.blocks.rough_rmatvec(values.ravel())[: self.kept.shape[0]]
+        whole = self.backend.xp.zeros_like(sums, shape=self.count * self.n_columns)
+        whole[self.kept] = sums
+        return whole.reshape(self.count, -1)
 
     def square_lengths(self) -> Array:
         ones = self.backend.xp.ones(self.blocks.n_columns, dtype=self.blocks.dtype)
         return self.blocks.squared().rough_scores(ones).reshape(self.count, -1)
+
+
+class SharedStack(Stack):
+    """All the rows for every output, which needs no copy of them."""
+
+    def __init__(self, rows: Matrix) -> None:
+        self.rows = rows
+
+    def gram(self, values: Array) -> Array:
+        return self.rows.backend.packed(self.rows.rough_scores(self.rmatvec(values)))
+
+    def rmatvec(self, values: Array) -> Array:
+        return self.rows.rough_rmatvec(values)
+
+    def square_lengths(self) -> Array:
+        backend = self.rows.backend
+        return backend.xp.astype(
+            self.rows.square_scores(backend.zeros((1, self.rows.n_columns)) + 1.0), self.rows.dtype
+        )
 
 
 def stack_of(rows: Matrix, count: int, dtype: Any) -> Stack:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from seraplot.backend.base import Array, Backend, Result
-from seraplot.backend.matrix import Matrix, spans
+from seraplot.backend.matrix import Matrix, spans, summed
 from seraplot.backend.memory import row_budget
 from seraplot.data.source import SCORE_BYTES, Source
 from seraplot.data.target_table import TargetTable, signs
@@ -95,9 +95,18 @@ class Partition:
             return [slice(None)]
         return [slice(start, stop) for start, stop in spans(self.n_rows, count)]
 
-    def targets(self, rows: slice | Array = slice(None), dtype: Any = None, is_packed: bool = False) -> Array:
-        """Targets (K, m), by default in float64 and laid out like scores. A class's or a label's are ±1."""
-        backend, xp, is_by_row = self.backend, self.backend.xp, self.source.matrix.is_sparse and not is_packed
+    def sum_over_stretches(self, function: Callable[[slice], Any]) -> Any:
+        return summed(self.backend.map(function, self.stretches()))
+
+    def targets(
+        self, rows: slice | Array = slice(None), dtype: Any = None, is_packed: bool | None = None
+    ) -> Array:
+        """Targets (K, m), which are ±1 for a class or a label.
+
+        By default they are float64, and laid out like scores: each output's side by side, unless X is sparse.
+        """
+        backend, xp = self.backend, self.backend.xp
+        is_by_row = self.source.matrix.is_sparse if is_packed is None else not is_packed
         dtype = xp.float64 if dtype is None else dtype
         if self.table:
             values = self.table.values(rows, dtype).T

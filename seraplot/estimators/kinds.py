@@ -83,7 +83,7 @@ class LinearClassifier(ClassifierMixin, LinearModel):
         return self._classes
 
     def decision_function(self, X: Any) -> Any:
-        """The score `w·x + b` of each row: `(n,)`, or `(n, K)` for more than two classes or several labels."""
+        """The score `w·x + b` of each row: `(n,)`, or `(n, K)` for K labels or over two classes."""
         return self._predicted(X, by_row)
 
     def predict(self, X: Any) -> Any:
@@ -129,7 +129,7 @@ class LinearRegressor(RegressorMixin, LinearModel):
     _classifies = False
 
     def predict(self, X: Any) -> Any:
-        """`w·x + b` for each row, in the library and on the device of X: `(n,)`, or `(n, K)` for K targets."""
+        """`w·x + b` for each row, in the library and on the device of X: `(n,)`, or `(n, K)`."""
         return self._predicted(X, by_row)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

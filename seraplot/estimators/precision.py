@@ -27,7 +27,7 @@ def suits_single(data: Dataset, coef: np.ndarray, intercept: np.ndarray, classif
     error = EPS[True] * (np.sqrt(squares.mean(axis=1)) + abs(intercept))
     # Quartiles, since one far row says nothing of the precision that the others need.
     low, high = np.sort(products)[:, [X.n_rows // 4, 3 * X.n_rows // 4]].T
-    spread, residual = (high - low).max(), 1.0  # classes are compared with each other, in one unit
+    spread, residual = (high - low).max(), np.ones(1)  # classes are compared with each other, in one unit
     if not classifies:
         y = backend.to_host(joined(backend, list(targets)))
         spread, residual = high - low, np.median(abs(y - products - intercept[:, None]), axis=1)

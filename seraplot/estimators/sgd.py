@@ -171,7 +171,8 @@ class SGDClassifier(LinearClassifier, SGD):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Take one pass over a chunk of any size, going on from earlier calls or from `fit`.
 
-        The first call needs `classes`: every label that any chunk will hold. A y of several columns needs none.
+        The first call needs `classes`: every label that any chunk will hold.
+        A y of several columns needs none.
         """
         if isinstance(self.class_weight, str):
             raise ValueError(
@@ -202,7 +203,7 @@ class SGDClassifier(LinearClassifier, SGD):
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
-        """The probability of each class or label, `(n, len(classes_))`, for "log_loss" and "modified_huber"."""
+        """Of each class or label, `(n, len(classes_))`, for "log_loss" and "modified_huber"."""
         return self._probabilities(X, label_probabilities if self._is_multilabel else probabilities)
 
     @available_if(_has_probabilities)

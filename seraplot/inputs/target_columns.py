@@ -22,8 +22,7 @@ def column_count(y: Any) -> int:
         return len(y[0]) if y and np.ndim(y[0]) == 1 else 1
     if hasattr(y, "columns"):  # whose shape Dask would have to compute
         return len(y.columns)
-    shape = getattr(y, "shape", ()) if getattr(y, "ndim", 2) == 2 else ()
-    return int(shape[1]) if len(shape) == 2 else 1
+    return int(y.shape[1]) if getattr(y, "ndim", 1) == 2 else 1
 
 
 def read_columns(y: Any, n_rows: int, classifies: bool, first_row: int = 0) -> TargetTable:
@@ -49,7 +48,7 @@ def read_columns(y: Any, n_rows: int, classifies: bool, first_row: int = 0) -> T
 
 
 def _host_numbers(y: Any) -> np.ndarray:
-    if np.ma.is_masked(y) if isinstance(y, np.ndarray) else False:
+    if isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y):
         raise ValueError("y has masked values. Drop or fill those rows.")
     try:
         array = np.asarray(y)

@@ -66,7 +66,7 @@ def training_data(
         if class_weight is not None:
             raise ValueError(
                 "class_weight needs one class for each row, but y has several columns of labels. "
-                "Pass sample_weight, or wrap the model in OneVsRestClassifier to weigh each label's two sides."
+                "Pass sample_weight, or use OneVsRestClassifier to weigh each label's two sides."
             )
         classes = None
     factors = class_weight if isinstance(class_weight, dict) else None

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
-from seraplot.backend.matrix import Matrix, summed
+from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import workspace
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
@@ -16,7 +16,8 @@ from seraplot.objectives.softmax import Softmax
 from seraplot.solvers.duals import Duals, Implied, Listed, in_box
 from seraplot.solvers.problem import Problem
 
-# As shares of a class's weight: the excess that is round-off, and the ridge that keeps the shifts finite.
+# As shares of a class's weight or of the duals' size: the excess that is round-off, and the ridge that
+# keeps the shifts finite.
 _ROUND_OFF, _RIDGE = 1e-12, 1e-16
 
 
@@ -24,13 +25,19 @@ class Balance(ABC):
     @abstractmethod
     def applied(self, backend: Backend, loss: Loss, u: Array, t: Array) -> Array: ...
 
-    def completed(self, problem: Problem, excess: Array) -> "Balance | None":
-        """A better move, if this one left the duals summing to `excess` (K,) beyond round-off."""
+    def completed(self, problem: Problem, excess: Array, size: Array) -> "Balance | None":
+        """A better move, if the duals' sum `excess` (K,) is beyond the round-off of their `size`."""
         return None
 
 
 def balance(problem: Problem, duals: Duals) -> Balance:
     """For `duals` once they are projected onto the box."""
+    if problem.loss.is_quadratic and isinstance(duals, Implied) and not problem.data.is_single:
+        return _Unmoved(duals)
+    return _measured(problem, duals)
+
+
+def _measured(problem: Problem, duals: Duals) -> Balance:
     backend = problem.backend
     if problem.loss.is_joint:
         excess, overlaps = problem.data.sum(_class_sums, problem.loss, duals)
@@ -67,6 +74,20 @@ def intercept_solver(problem: Problem, overlaps: Array) -> Callable[[Array], Arr
 
 
 @dataclass(frozen=True)
+class _Unmoved(Balance):
+    """Saves a pass where the residuals of a solved system sum to zero as they are."""
+
+    duals: Duals
+
+    def applied(self, backend: Backend, loss: Loss, u: Array, t: Array) -> Array:
+        return u
+
+    def completed(self, problem: Problem, excess: Array, size: Array) -> Balance | None:
+        is_balanced = problem.backend.xp.all(problem.backend.xp.abs(excess) <= _ROUND_OFF * size)
+        return None if bool(is_balanced) else _measured(problem, self.duals)
+
+
+@dataclass(frozen=True)
 class _Shares(Balance):
     """A share (K, 1) of each variable's room in the box, or else of each variable of the heavier sign.
 
@@ -87,8 +108,9 @@ class _Shares(Balance):
 class _Shifts(Balance):
     """The Newton step (K, 1) of the softmax's intercepts, applied to the duals to first order.
 
-    That is exact unless it takes a probability below zero, or the Hessian was too large. Then every row's probabilities are mixed with
-    `share` of one distribution, `target` (K, 1), which is always exact and costs the bound more.
+    That is exact unless it takes a probability below zero, or the Hessian was too large. Then each row's
+    probabilities are mixed with `share` of one distribution, `target` (K, 1), which is always exact and costs
+    the bound more.
     """
 
     shifts: Array
@@ -99,7 +121,7 @@ class _Shifts(Balance):
         u = cast(Softmax, loss).moved(backend, u, t, self.shifts)
         return u + self.share * (backend.xp.maximum(t, 0.0) - self.target - u) if self.share else u
 
-    def completed(self, problem: Problem, excess: Array) -> Balance | None:
+    def completed(self, problem: Problem, excess: Array, size: Array) -> Balance | None:
         masses, excess = _masses(problem), problem.backend.to_host(excess)
         if self.share or not (odds := float((-excess / masses).max())) > _ROUND_OFF:
             return None
@@ -127,7 +149,7 @@ def _room_sums(partition: Partition, loss: Loss, duals: Array | Implied | Listed
         return totals(loss.projected(backend, duals.values, partition.own_targets(rows)), rows)
     if isinstance(duals, Implied):
         return partition.sum_over_chunks(sums)
-    return summed(backend.map(lambda rows: sums(partition.source.matrix, rows), partition.stretches()))
+    return partition.sum_over_stretches(lambda rows: sums(partition.source.matrix, rows))
 
 
 def _class_sums(partition: Partition, loss: Softmax, duals: Implied) -> tuple[Array, Array]:

@@ -46,6 +46,8 @@ def certify(
     data, backend, xp = problem.data, problem.backend, problem.backend.xp
     loss, penalty, cost = problem.loss, problem.penalty, problem.cost
     is_own = isinstance(duals, Implied) and duals.model is model and duals.direction is None
+    if not problem.fit_intercept:
+        model = Model(model.w, 0.0 * model.b + 0.0)
     if data.is_single:
         model = Model(backend.floats(xp.astype(model.w, xp.float32)), model.b)
     if duals is None:
@@ -58,7 +60,7 @@ def certify(
         scores, (v, sums, excess) = data.update(
             _score_with_duals, loss, model, duals, is_own, move, keeps_scores
         )
-        if not (move and (move := move.completed(problem, excess))):
+        if not (move and (move := move.completed(problem, excess, sums[3, :]))):
             break
     v, sums = cost * v, cost * sums
     losses, row_terms, pairing, dual_norm, dual_squares = (sums[i, :] for i in range(5))
@@ -114,7 +116,7 @@ def _score_with_duals(
     keeps_scores: bool,
 ) -> tuple[Array, tuple[Array, Array, Array]]:
     """With `is_own` the duals are those that the model's own scores imply."""
-    backend, xp = partition.backend, partition.backend.xp
+    backend, xp, is_implied = partition.backend, partition.backend.xp, isinstance(duals, Implied)
 
     def sums(X: Matrix, rows: slice, f: Array) -> tuple[Array, Array, Array]:
         t = partition.targets(rows)
@@ -130,6 +132,6 @@ def _score_with_duals(
             partition.row_sums(loss.conjugate(backend, u, t), rows),
             *(loss.pooled(backend, own) for own in of_outputs),
         ]
-        return X.rmatvec(beta), backend.stack(totals), xp.sum(beta, axis=1) if loss.is_joint else 0.0
+        return X.rmatvec(beta), backend.stack(totals), xp.sum(beta, axis=1) if is_implied else 0.0
 
     return scoring_pass(partition, model, keeps_scores, sums)

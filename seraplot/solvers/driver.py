@@ -82,7 +82,8 @@ class Driver:
         """
         done, going = self._routed(run.groups)
         while going:
-            due, passes, names = sum(len(group.outputs) for group in going), 0.0, {}
+            due, passes = sum(len(group.outputs) for group in going), 0.0
+            names: dict[str, None] = {}
             while going and due > 0:
                 active, going = self._admitted(going)
                 due -= sum(len(group.outputs) for group in active)
@@ -113,7 +114,7 @@ class Driver:
 
     def _gap(self, group: Group) -> np.ndarray:
         scale = np.maximum(group.objective, self.problem.floor[group.outputs])
-        return (abs(group.objective - group.bound.value) + group.round_off) / scale
+        return np.minimum((abs(group.objective - group.bound.value) + group.round_off) / scale, 1.0)
 
     def _statuses(self, group: Group) -> list[Status]:
         is_exact = group.objective - group.bound.value <= _ROUND_OFF_MARGIN * group.round_off

@@ -14,10 +14,11 @@ from seraplot.solvers.methods.gathering import LEAST_ROWS, gatherable_rows, work
 from seraplot.solvers.methods.interior import Interior, fits_interior, system_size
 from seraplot.solvers.methods.minibatch import Minibatch, PlainMinibatch
 from seraplot.solvers.methods.newton import Newton
+from seraplot.solvers.methods.normal_equations import NormalEquations, suits_normal_equations
 from seraplot.solvers.methods.primal_dual import PrimalDual
 from seraplot.solvers.methods.quasi_newton import QuasiNewton
 from seraplot.solvers.methods.softmax_newton import SoftmaxNewton
-from seraplot.solvers.methods.stacked import Stacked, first_rows, is_rare, most_rows
+from seraplot.solvers.methods.stacked import Stacked, first_rows, most_rows, suits_list
 from seraplot.solvers.methods.steps import Options
 from seraplot.solvers.methods.subsample import Subsample
 from seraplot.solvers.methods.sweeps import Sweeps
@@ -39,15 +40,16 @@ _SWEPT_ENTRIES = 2**21
 _OVERFLOW = 2.25
 # With this many rows for each column, a smooth loss is close to its quadratic model.
 _SMOOTH_ROWS = 20
-# Newton's method finishes in about this many steps from where a quasi-Newton one leaves off.
-_NEWTON_STEPS, _WARM_STEPS = 2, 5
+# Newton's method finishes in about this many steps from where a quasi-Newton one leaves off. Beside
+# its Hessian, each costs as much as so many of those trials.
+_NEWTON_STEPS, _SOFTMAX_STEPS, _STEP_TRIALS = 5, 2, 5
 # Over so few rows, one interior point beats several rounds of a stack. Keyed by Backend.accelerated.
 _ONE_SOLVE_ROWS = {False: 300, True: 2000}
 # So many outputs are many.
 _MANY = 4
-# A stack's lists are short at this many rows for each column. Of sparse rows they are short at this many
-# entries, where calls dominate, or this share of all rows.
-_LISTED_ROWS, _LISTED_ENTRIES, _LISTED_SHARE = 50, 2**17, 1 / 20
+# A stack's lists are short where calls dominate: at this many dense rows for each column, or this many sparse
+# entries. They are also short at these shares of all rows.
+_LISTED_ROWS, _LISTED_ENTRIES, _DENSE_SHARE, _SPARSE_SHARE = 20, 2**17, 1 / 12, 1 / 20
 
 
 class Role(Enum):
@@ -63,21 +65,21 @@ def plan_for(
 ) -> Plan:
     """The methods to try. `sgd` asks for minibatch epochs first."""
     it = _Traits(problem, role, is_sgd=bool(sgd))
-    first: Method = Subsample(functools.partial(solve_part, Role.SAMPLE))
+    first: Method
+    first = subsample = Subsample(functools.partial(solve_part, Role.SAMPLE))
     if sgd and not sgd.precondition:
         first = PlainMinibatch(sgd, hands_over=has_tol)
     elif sgd:  # later epochs only pay under L1, where they clear the support for Newton's active set
         first = Minibatch(sgd, epochs=4 if it.is_wide_l1 else 1)
     is_textbook = isinstance(first, PlainMinibatch)
     if problem.loss.is_joint:
-        is_exact = has_exact_hessian(problem.data)
-        most_trials = _NEWTON_STEPS * (hessian_passes(problem.data) + 5) if is_exact else math.inf
-        return [first] * is_textbook + [QuasiNewton(most_trials), SoftmaxNewton()]
-    is_sampled = it.suits_working_set and working_rows(problem) < problem.data.n_rows
+        return [first] * is_textbook + [QuasiNewton(_most_trials(problem)), SoftmaxNewton()]
     table: list[tuple[Method, bool]] = [
-        (first, is_textbook or ((bool(sgd) or is_sampled) and not (it.suits_stack or it.suits_quasi_newton))),
+        (first, is_textbook or ((bool(sgd) or it.is_sampled) and not it.shares_work)),
+        (NormalEquations(), it.suits_normal_equations),
         (Stacked(), it.suits_stack),
-        (QuasiNewton(it.most_trials), it.suits_quasi_newton),
+        (QuasiNewton(_most_trials(problem)), it.suits_quasi_newton),
+        (subsample, it.suits_stack and it.is_sampled),  # for the classes that are not rare
         (WorkingSet(functools.partial(solve_part, Role.WORKING_SET)), it.suits_working_set),
         (Interior(), it.suits_interior),
         (Sweeps(), it.suits_sweeps),
@@ -134,34 +136,39 @@ class _Traits:
             self.fits_interior and not is_tall and (is_programme or (is_small and is_hard_for_newton))
         )
 
+        self.is_sampled = self.suits_working_set and working_rows(problem) < n
         has_many = data.n_outputs >= _MANY and role is Role.WHOLE
-        self.suits_quasi_newton = (
-            has_many and not loss.has_kinks and penalty.is_ridge and not __import__("os").environ.get("NOQN")
-        )
-        self.most_trials = math.inf  # a GPU forms each output's Hessian with calls of its own
-        if self.suits_quasi_newton and not is_wide and not on_gpu:
-            self.most_trials = _WARM_STEPS * (5 + min(n, hessian_rows(data)) / n * p * p / (8 * p + 400))
-        self.suits_stack = False
-        if (
-            has_many
-            and has_dual_box
-            and loss.classifies
-            and penalty.is_ridge
-            and data.is_local
-            and not __import__("os").environ.get("NOST")
-        ):
-            rows = float(np.median(first_rows(problem)))
-            if data.is_sparse:
-                is_short = rows * data.stored / n <= _LISTED_ENTRIES or rows <= _LISTED_SHARE * n
-            else:
-                is_short = rows <= _LISTED_ROWS * p
-            is_short &= 1.5 * rows <= most_rows(problem)
-            is_one_solve = self.suits_interior and n <= _ONE_SOLVE_ROWS[on_gpu]
-            self.suits_stack = (
-                is_rare(problem).mean() >= 0.5
-                and (is_short or (on_gpu and self.is_sharp))
-                and not is_one_solve
-            )
+        is_one_solve = self.suits_interior and n <= _ONE_SOLVE_ROWS[on_gpu]
+        self.suits_stack = has_many and not is_one_solve and _has_short_lists(problem)
+        self.suits_normal_equations = data.n_outputs > 1 and suits_normal_equations(problem)
+        self.suits_quasi_newton = has_many and not loss.has_kinks and not self.suits_normal_equations
+        # An epoch or a sample costs these as much as the steps that it would save them.
+        self.shares_work = self.suits_stack or self.suits_quasi_newton or self.suits_normal_equations
+
+
+def _has_short_lists(problem: Problem) -> bool:
+    data, loss = problem.data, problem.loss
+    if not (isinstance(loss, Piecewise) and loss.classifies and problem.penalty.is_ridge and data.is_local):
+        return False
+    rows = float(np.median(first_rows(problem)))
+    if data.accelerated and loss.is_sharp:  # every other way takes calls for each class
+        is_short = True
+    elif data.is_sparse:
+        is_short = rows * data.stored / data.n_rows <= _LISTED_ENTRIES or rows <= _SPARSE_SHARE * data.n_rows
+    else:
+        is_short = rows <= max(_LISTED_ROWS * data.n_columns, _DENSE_SHARE * data.n_rows)
+    has_room = data.accelerated and loss.is_sharp or 1.5 * rows <= most_rows(problem)
+    return bool(is_short and has_room and suits_list(problem).mean() >= 0.5)
+
+
+def _most_trials(problem: Problem) -> float:
+    """The quasi-Newton trials that take as long as Newton's method would need to finish."""
+    data, n, p = problem.data, problem.data.n_rows, problem.data.n_columns
+    if problem.loss.is_joint:
+        return _SOFTMAX_STEPS * (_STEP_TRIALS + hessian_passes(data)) if has_exact_hessian(data) else math.inf
+    if data.accelerated or data.is_sparse or p > _NEWTON_COLUMNS:  # where each output's Hessian is dear
+        return math.inf
+    return _NEWTON_STEPS * (_STEP_TRIALS + min(1, hessian_rows(data) / n) * p * p / (8 * p + 400))
 
 
 def solve_part(

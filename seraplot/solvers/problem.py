@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
-from seraplot.backend.matrix import Matrix, summed
+from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import row_budget
 from seraplot.data.conditioning import narrowed, widened
 from seraplot.data.dataset import Dataset
@@ -162,6 +162,12 @@ class Problem:
             return np.sign(constant.mean), self.total_cost * (1 - abs(constant.mean))
         return constant.intercept, self.cost * constant.loss
 
+    def simplest(self, model: Model) -> Model:
+        """The softmax is flat along a move of all classes alike, and L1 alone is least at a median of zero."""
+        if not self.loss.is_joint or self.penalty.is_smooth or self.penalty.is_strongly_convex:
+            return model
+        return Model(model.w - self.backend.xp.sort(model.w, axis=0)[(model.w.shape[0] - 1) // 2, :], model.b)
+
     def of_outputs(self, outputs: list[int]) -> "Problem":
         if len(outputs) == self.n_objectives:
             return self
@@ -215,12 +221,14 @@ def _target_sums(partition: Partition) -> tuple[float, Array]:
         backend = partition.backend
         masses = class_masses(partition, 1 + max(int(backend.xp.max(partition.y)), *partition.classes))
         return weight, 2.0 * backend.select(masses, backend.asarray(list(partition.classes))) - weight
-    return weight, summed(partition.row_sums(partition.targets(rows), rows) for rows in partition.stretches())
+    return weight, partition.sum_over_stretches(
+        lambda rows: partition.row_sums(partition.targets(rows, is_packed=False), rows)
+    )
 
 
 def _constant_loss(partition: Partition, loss: Loss, intercept: Array) -> Array:
     def sums(rows: slice) -> Array:
-        values = loss.value(partition.backend, intercept[:, None], partition.targets(rows))
+        values = loss.value(partition.backend, intercept[:, None], partition.targets(rows, is_packed=False))
         return partition.row_sums(values, rows)
 
-    return summed([sums(rows) for rows in partition.stretches()])
+    return partition.sum_over_stretches(sums)

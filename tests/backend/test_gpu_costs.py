@@ -5,11 +5,22 @@ import copy
 import numpy as np
 import pytest
 import scipy.sparse
-from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, SVMS, assert_same_objective, fit_by, problem
+from sklearn.base import clone
+from support import (
+    ESTIMATORS,
+    SGD_LOSSES,
+    SVM_LOSSES,
+    SVMS,
+    assert_same_objective,
+    blobs,
+    fit_by,
+    problem,
+    softmax,
+)
 
 import seraplot as sp
 from benchmarks.counting import TALLY, CountingBackend, counting
-from seraplot.backend.base import Backend
+from seraplot.backend.base import Backend, _is_positive
 from seraplot.solvers.method import Method
 from seraplot.solvers.methods.interior import Interior
 from seraplot.solvers.methods.minibatch import Minibatch
@@ -93,6 +104,22 @@ def test_classes_share_each_pass_and_each_step():
     assert calls(10) < 3 * calls(2)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [softmax(), sp.SGDClassifier(), sp.SGDClassifier(loss="log_loss"), sp.LinearSVC(class_weight="balanced")],
+    ids=str,
+)
+@pytest.mark.parametrize("form", [np.asarray, lambda X: scipy.sparse.csr_array(X * (X > 0.07))])
+def test_a_hundred_times_the_classes_take_at_most_twice_the_calls(model, form):
+    def calls(classes):
+        X, y = blobs(4000, 128, classes, 0.5)
+        with counting() as tally:
+            clone(model).set_params(device="cuda").fit(form((X / 128**0.5).astype(np.float32)), y)
+        return tally.calls
+
+    assert calls(1000) <= 2 * calls(10)
+
+
 def test_every_fused_function_is_traced_by_the_real_fuser(monkeypatch):
     """Tracing needs no driver, though it has no public entry point."""
     library = pytest.importorskip("cupy")
@@ -104,7 +131,7 @@ def test_every_fused_function_is_traced_by_the_real_fuser(monkeypatch):
 
     def recording(self, function):
         def call(*args):
-            calls[function, tuple(map(np.ndim, args))] = args
+            calls[function, tuple((np.ndim(a), getattr(a, "dtype", None)) for a in args)] = args
             return fused(self, function)(*args)
 
         return call
@@ -113,6 +140,8 @@ def test_every_fused_function_is_traced_by_the_real_fuser(monkeypatch):
     with counting():
         for kind, loss in SGD_LOSSES + SVM_LOSSES:
             kind(loss=loss, device="cuda").fit(*problem(kind, n=100, classes=3))
+        for model in (softmax(), sp.LinearSVC(), sp.LinearSVC(loss="squared_hinge")):
+            model.set_params(device="cuda", tol=1e-7).fit(*blobs(2100, 20, 100, 1.0))
         sp.LinearSVR(device="cuda").fit(*problem(sp.LinearSVR, n=70_000, p=2))
         sp.LinearSVC(device="cuda").fit(*problem(sp.LinearSVC, n=70_000, p=2))
     nowhere = library.cuda.MemoryPointer(library.cuda.UnownedMemory(0, 0, None, device_id=0), 0)
@@ -126,4 +155,8 @@ def test_every_fused_function_is_traced_by_the_real_fuser(monkeypatch):
             library.ndarray(a.shape, a.dtype, nowhere) if isinstance(a, np.ndarray) else a for a in args
         )
         kernel, _ = history.get_fusion(Backend.fused(CupyBackend(0), function), args, function.__name__)
-        assert all(output.dtype == np.float64 for output in kernel.out_params), function
+        widest = np.result_type(*(a.dtype for a in args if hasattr(a, "dtype")))
+        assert all(
+            output.dtype in (widest, np.float64 if function is _is_positive else widest)
+            for output in kernel.out_params
+        ), function

@@ -57,7 +57,7 @@ def assert_refused(model, message, *args, **kwargs):
         ([[1, 2], [3]], [0, 1], None, "same length"),
         (X, Y[:5], None, "20 rows and 5 values"),
         (X, Y, Y[:5], "sample_weight have inconsistent"),
-        (X, np.column_stack([Y, Y]), None, "y should be a 1d array"),
+        (X, Y[:, None, None], None, "y should be a 1d array"),
         (X, None, None, "y is None"),
         (X.astype(str), Y, None, "text"),
         (spoiled(X, "tall", object), Y, None, "text 'tall' at row 7, column 2"),

@@ -9,10 +9,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from support import ESTIMATORS, SGD_LOSSES, SVM_LOSSES, assert_same_objective, problem
+from support import (
+    ESTIMATORS,
+    SGD_LOSSES,
+    SVM_LOSSES,
+    assert_same_objective,
+    blobs,
+    columns_problem,
+    problem,
+    softmax,
+)
 
 import seraplot as sp
+from seraplot.backend import memory
 from seraplot.solvers import driver
 
 X, Y = problem(sp.SGDClassifier, n=2000, classes=3)
@@ -22,6 +33,8 @@ CHILD = f"""
 import os, sys, numpy, seraplot as sp
 from seraplot.persistence import checkpoints
 from seraplot.solvers import driver
+from seraplot.backend import memory
+from sklearn.base import clone
 from support import problem
 checkpoints._SAVE_INTERVAL = 0
 name, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -235,3 +248,43 @@ def test_damaged_checkpoint_is_left_alone():
     with pytest.raises(ValueError, match="truncated"):
         sp.SGDClassifier().fit(X, Y, "run")
     assert sp.checkpoint_path("run").stat().st_size == 500
+
+
+def hashed(X):
+    return scipy.sparse.csr_array(np.kron(X * (X > 0.5), np.eye(1, 4)))
+
+
+MANY = {
+    "softmax": (softmax(tol=1e-9), *blobs(500, 30, 9, 1.0)),
+    "softmax under L1": (softmax(penalty="l1"), *blobs(300, 20, 5, 1.0)),
+    "quasi-newton": (sp.SGDClassifier(loss="log_loss", tol=1e-7), *blobs(400, 300, 9, 1.0)),
+    "stack": (sp.LinearSVC(tol=1e-10), *blobs(900, 40, 30, 0.5)),
+    "labels": (sp.SGDClassifier(penalty="elasticnet"), *columns_problem(sp.LinearSVC, count=7)),
+    "targets": (
+        sp.LinearSVR(tol=1e-10),
+        *(part + [[1e7]] for part in columns_problem(sp.LinearSVR, 3000, 5)),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")  # the short fits stop early
+@pytest.mark.parametrize(("model", "X", "y"), MANY.values(), ids=MANY)
+@pytest.mark.parametrize("form", [np.asarray, np.float32, hashed])
+@pytest.mark.parametrize("held", [2, 1000])
+def test_many_outputs_resume_with_the_same_bits(model, X, y, form, held, monkeypatch):
+    monkeypatch.setattr(memory, "held_outputs", lambda *_: held)
+    X, at_once = form(X), clone(model).set_params(max_iter=6).fit(form(X), y)
+    for count in range(1, at_once.n_iter_ + 1):
+        resumed = clone(model).set_params(max_iter=count).fit(X, y, checkpoint_id="run")
+    assert_identical(resumed, at_once)
+
+
+def test_another_label_or_scheme_is_another_fit():
+    X, y = columns_problem(sp.LinearSVC)
+    sp.LinearSVC().fit(X, y, checkpoint_id="labels").fit(X, scipy.sparse.csr_array(y), checkpoint_id="labels")
+    y[5, 2] ^= 1
+    with pytest.raises(ValueError, match="the y data differs"):
+        sp.LinearSVC().fit(X, y, checkpoint_id="labels")
+    softmax().fit(X, y.sum(axis=1), "classes")
+    with pytest.raises(ValueError, match="multi_class was 'multinomial'"):
+        sp.SGDClassifier(loss="log_loss").fit(X, y.sum(axis=1), "classes")

@@ -17,8 +17,11 @@ from support import (
     SVM_LOSSES,
     FakeGpu,
     assert_same_objective,
+    blobs,
+    columns_problem,
     install_gpus,
     problem,
+    softmax,
 )
 
 import seraplot as sp
@@ -50,6 +53,34 @@ def test_uneven_empty_and_sorted_partitions(kind, client):
     assert isinstance(predicted, da.Array)
     np.testing.assert_allclose(predicted.compute(), model.predict(X), strict=True)
     assert model.score(lazy, y, weights) == pytest.approx(model.score(X, y, weights))
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.asarray,
+        scipy.sparse.csr_array,
+        lambda y: da.from_array(y, (700, 2)),
+        lambda y: dd.from_array(y, 900),
+    ],
+    ids=["array", "sparse", "dask array", "dask frame"],
+)
+def test_several_columns_of_y(kind, form, client):
+    X, y = columns_problem(kind, n=3000, count=4)
+    model = kind().fit(lazy := da.from_array(X, chunks=(1100, -1)), form(y))
+    assert_same_objective(model, kind().fit(X, y), X, y)
+    np.testing.assert_allclose(model.predict(lazy).compute(), model.predict(X), strict=True)
+    assert model.score(lazy, form(y)) == pytest.approx(model.score(X, y))
+
+
+@pytest.mark.parametrize("model", [softmax(), softmax(penalty="l1", tol=1e-6), sp.LinearSVC(c=0.1)], ids=str)
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_many_classes_sorted_into_partitions(model, form, client):
+    X, y = blobs(1500, 8, 10, 1.0)
+    X, y = np.kron(X[np.argsort(y)], [1, 0]), np.sort(y)
+    lazy = da.from_array(X, chunks=(400, -1)).map_blocks(form, meta=np.empty((0, 0)))
+    assert_same_objective(clone(model).fit(lazy, y), clone(model).fit(X, y), X, y)
 
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)

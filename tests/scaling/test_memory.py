@@ -12,10 +12,12 @@ from support import (
     SVM_LOSSES,
     FakeGpu,
     assert_same_objective,
+    blobs,
     host,
     install_gpus,
     methods_of,
     problem,
+    softmax,
 )
 
 import seraplot as sp
@@ -46,6 +48,37 @@ def test_working_sets_held_to_their_limit_still_finish_in_few_passes(kind, milli
     X, t = million_rows
     model = kind(device="cpu").fit(X, t > 0 if kind is sp.LinearSVC else t)
     assert model.history_[-1]["method"] == "working set" and model.n_iter_ <= 4
+
+
+@pytest.mark.parametrize("model", [softmax(), sp.SGDClassifier(loss="log_loss"), sp.LinearSVC()], ids=str)
+def test_memory_does_not_grow_as_rows_times_classes(model):
+    X, y = blobs(50_000, 48, 1000, 1.0)
+    X, model = X.astype(np.float32), clone(model).set_params(device="cpu")
+    assert peak_bytes(lambda: model.fit(X, y).predict(X)) < 300e6  # their scores alone are 400 MB in float64
+
+
+def test_outputs_that_need_row_state_take_turns(monkeypatch):
+    X, y = blobs(20_000, 4, 60, 3.0)
+    monkeypatch.setattr(memory, "_ROW_BUDGET", 2**23)
+    model = sp.SGDClassifier(penalty="elasticnet", alpha=1e-2, device="cpu")
+    assert peak_bytes(lambda: model.fit(X, y)) < 24e6  # all at once they take 100 MB
+
+
+def test_sparse_labels_stay_sparse():
+    X, y = blobs(30_000, 16, 1000, 2.0)
+    labels, model = (
+        scipy.sparse.eye_array(1000, format="csr")[y],
+        sp.SGDClassifier(loss="log_loss", alpha=0.1),
+    )
+    assert peak_bytes(lambda: model.set_params(device="cpu").fit(X, labels)) < 120e6
+
+
+@pytest.mark.parametrize("model", [sp.LinearSVC(), softmax()], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_hashed_columns_cost_only_their_zeros(model, dtype):
+    X = scipy.sparse.random_array((300, 2**19), density=2e-5, format="csr", dtype=dtype, rng=0)
+    y, model = np.arange(300) % 40, clone(model).set_params(device="cpu")
+    assert peak_bytes(lambda: model.fit(X, y).predict(X)) < 1.25 * model.coef_.nbytes
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)
@@ -105,12 +138,13 @@ def test_wide_memory_map(tmp_path):
 
 def stated_bytes(X, outputs):
     """What docs/gpu.md says that a fit needs beside X."""
-    return 64 * X.shape[0] + outputs * (96 * X.shape[0] + 128 * X.shape[1]) + 2**26
+    return 160 * X.shape[0] + 136 * outputs * X.shape[1] + 2**26
 
 
 MEMORY_CASES = {
     "sparse classes": ((5000, 1000, 8, 0.02), scipy.sparse.csr_array),
     "many rows": ((400_000, 4, 5, 1), np.asarray),
+    "many classes": ((6000, 20, 150, 1), np.asarray),
     "hessians": ((3000, 600, 6, 1), np.asarray),
     "fortran": ((100_000, 150, 2, 1), np.asfortranarray),
 }

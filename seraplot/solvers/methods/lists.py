@@ -1,4 +1,4 @@
-"""Each class's list of rows, and its solution: by gradient steps, or where those crawl by the interior point."""
+"""Each class's list of rows, solved by gradient steps or, where those crawl, by the interior point."""
 
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
@@ -8,7 +8,7 @@ import numpy as np
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.cpu import CPU
 from seraplot.backend.memory import row_budget
-from seraplot.backend.stack import stack_of
+from seraplot.backend.stack import SharedStack, Stack, stack_of
 from seraplot.data.dataset import Dataset
 from seraplot.objectives.losses import Piecewise
 from seraplot.solvers.certificate import Bound
@@ -26,6 +26,10 @@ _CHECKED_STEPS, _MOST_STEPS = 4, 400
 _READY_SHARE = {False: 0.75, True: 0.98}  # keyed by Backend.accelerated
 # Float32 holds a stack's scores while `|β|·‖x‖²` is under this.
 _SINGLE_STIFFNESS = 100.0
+# What gradient steps hold for each row of a list, and the interior point for each entry.
+_VECTOR_BYTES, _INTERIOR_BYTES = 100, 24
+# Gradient steps crawl on more than this many rows for each column.
+TALL_ROWS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,19 +58,27 @@ def stack_bytes(data: Dataset) -> float:
     return row_budget(data.nbytes) * (1.5 if data.accelerated else 0.5)
 
 
-def row_bytes(data: Dataset) -> float:
-    """Of a row in a stack, with the solver's vectors."""
-    return (8 if data.is_sparse else 4) * data.stored / data.n_rows + 64
+def may_share(data: Dataset) -> bool:
+    """Whether gradient steps may take all of X as a list: as it lies, or as one copy in another type."""
+    is_wide = data.n_rows <= TALL_ROWS * data.n_columns
+    return is_wide and data.is_resident and 2 * data.nbytes + _VECTOR_BYTES * data.n_rows <= stack_bytes(data)
+
+
+def list_bytes(data: Dataset, rows: Any) -> Any:
+    """Of lists of so many rows."""
+    copied = (8 if data.is_sparse else 4) * data.stored / data.n_rows
+    copied = np.where(rows > TALL_ROWS * data.n_columns, _INTERIOR_BYTES * data.n_columns, copied)
+    return rows * (_VECTOR_BYTES + copied * np.logical_not((rows >= data.n_rows) & may_share(data)))
 
 
 def solved(
     problem: Problem, lists: Lists, listed: Listed, best: np.ndarray, aim: np.ndarray
 ) -> tuple[Lists, float]:
-    """The lists on their new rows, within a share `aim` of the `best` objectives, and the passes that took."""
+    """The lists on their new rows, within a share `aim` of the `best` objectives, and the passes taken."""
     data, (count, m) = problem.data, listed.rows.shape
     p, most_steps = data.n_columns, min(_MOST_STEPS, STEP_PASSES * data.n_rows // m)
-    if p <= m and 24 * count * m * p <= stack_bytes(data):
-        if lists.is_stiff.any():
+    if p <= m and _INTERIOR_BYTES * count * m * p <= stack_bytes(data):
+        if lists.is_stiff.any() or m > TALL_ROWS * p:
             return _by_interior_point(problem, lists, listed, best, aim)
         # Gradient steps get half the time of its 16 steps. On a CPU these take p² / 50 + 100 nanoseconds
         # for a row, and those p / 8 + 12. On a GPU they take five times the calls.
@@ -95,13 +107,16 @@ def _by_gradient_steps(
     is_single = is_mild and aim.min() >= ROUGH_GOAL and 1e-6 < length < 1e6 and 1e-8 < typical < 1e8
     dtype, costs = (xp.float32, xp.maximum(costs, 1e-12 * typical)) if is_single else (xp.float64, costs)
     source = only_partition(problem.rough_data(aim) if is_single else problem.data).source
-    stack = stack_of(source.take(xp.reshape(listed.rows, (-1,))), count, dtype)
+    if m == partition.n_rows and may_share(problem.data):
+        stack: Stack = SharedStack(source.whole().astype(dtype))
+    else:
+        stack = stack_of(source.take(xp.reshape(listed.rows, (-1,))), count, dtype)
     t, costs, duals, b, step = (
         xp.astype(own, dtype)
         for own in (partition.own_targets(listed.rows), costs, listed.values, lists.b, lists.step)
     )
     solver = ProjectedGradient(backend, stack, cast(Piecewise, problem.loss), t, costs, problem.fit_intercept)
-    solver.start(duals, b * float(problem.fit_intercept), step)
+    solver.start(duals, b, step)
     steps, is_done = 0, False
     while not is_done and steps < most_steps:
         for _ in range(_CHECKED_STEPS):

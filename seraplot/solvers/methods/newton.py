@@ -16,7 +16,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from seraplot.backend.base import Array
-from seraplot.backend.matrix import summed
 from seraplot.data.dataset import RowState
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss, Piecewise
@@ -164,4 +163,4 @@ def _line_sums(partition: Partition, smooth: Loss, terms: RowTerms, change: Arra
         weighted = partition.weighted(own, rows)
         return backend.stack([-backend.dots(u, weighted), backend.dots(curvature * own, weighted)])
 
-    return summed(backend.map(sums, partition.stretches()))
+    return partition.sum_over_stretches(sums)

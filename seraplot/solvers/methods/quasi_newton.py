@@ -1,4 +1,4 @@
-"""L-BFGS for many outputs of a smooth loss (Liu and Nocedal 1989), by orthants under L1 (Andrew and Gao 2007).
+"""L-BFGS for many outputs of a smooth loss (Liu and Nocedal 1989); OWL-QN under L1 (Andrew and Gao 2007).
 
 It starts each direction from the shared principal axes, scaled by an output's curvature and centred on its
 curved rows. Scores last for one chunk, so a trial is two matrix products and keeps nothing for any row.
@@ -84,7 +84,8 @@ class _Search:
         self.value = backend.to_host(value)
 
     def model(self) -> Model:
-        return Model(*(1.0 * self.backend.floats(part) for part in (self.x[:, :-1], self.x[:, -1])))
+        w, b = (1.0 * self.backend.floats(part) for part in (self.x[:, :-1], self.x[:, -1]))
+        return self.problem.simplest(Model(w, b))
 
     def state(self) -> State:
         state = {name: getattr(self, name) for name in (*_ARRAYS, "value", "trust", "trials", "scale")}

@@ -10,7 +10,7 @@ import numpy as np
 from seraplot.solvers.duals import Implied
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Step
 from seraplot.solvers.methods.newton import step_length
-from seraplot.solvers.problem import Model, Problem
+from seraplot.solvers.problem import Problem
 from seraplot.solvers.softmax_system import SoftmaxSystem, line_sums
 
 
@@ -21,10 +21,7 @@ class SoftmaxNewton(Method):
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
         model = start.model
         while True:
-            if not (problem.penalty.is_smooth or problem.penalty.is_strongly_convex):
-                # The loss is flat along a move of all classes alike, and L1 is least where their median is zero.
-                median = problem.backend.xp.sort(model.w, axis=0)[(model.w.shape[0] - 1) // 2, :]
-                model = Model(model.w - median, model.b)
+            model = problem.simplest(model)
             system = SoftmaxSystem(problem, model)
             allowed = AIM * goal * problem.scale(np.fmin(system.objective, start.objective))
             direction = system.direction(allowed)

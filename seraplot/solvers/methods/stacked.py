@@ -1,8 +1,8 @@
 """Many classes of a margin loss under a ridge, each solved on its own few rows.
 
 A rare class is decided by its own rows and the others that come near them. A round lists each class's support
-vectors and worst violators, and solves the duals of all the lists as one stack. Rows that are left out have no
-dual variable, so the stack's duals are a dual point of the whole problem.
+vectors and worst violators, and solves the duals of all the lists as one stack. Rows that are left out have
+no dual variable, so the stack's duals are a dual point of the whole problem.
 """
 
 import math
@@ -16,7 +16,7 @@ from seraplot.backend.matrix import Matrix
 from seraplot.objectives.losses import Piecewise
 from seraplot.solvers.duals import Listed
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Step
-from seraplot.solvers.methods.lists import Lists, merged, row_bytes, solved, stack_bytes, taken
+from seraplot.solvers.methods.lists import Lists, list_bytes, may_share, merged, solved, stack_bytes, taken
 from seraplot.solvers.methods.resident import only_partition
 from seraplot.solvers.methods.violators import Survey, survey
 from seraplot.solvers.problem import Model, Problem, choose
@@ -26,10 +26,12 @@ _RARE = 1 / 8
 # The first list has this many rows for each of the class's own, and any list this many to spare: more
 # on a GPU, where they cost nothing and save rounds.
 _FIRST_ROWS, _SPARE_ROWS = 2.2, {False: 32, True: 128}
+# Where classes overlap it may be this much longer, or it would hold only rows beyond the class's own.
+_OVERLAP_GROWTH, _MOST_OF_THE_WAY = 2.2, 0.7
 # A later one has up to this many for each support vector, or the second where nearly all its rows were such.
-_GROWTH, _FULL_GROWTH = 1.6, 2.5
+_GROWTH, _FULL_GROWTH = 1.6, 2.0
 # A longer list than this share of the rows, and than this many, is no quicker than passes over them all.
-# Those are quickest for a smooth loss, and more so on dense rows.
+# Those are quickest for a smooth loss on dense rows.
 _SHARP_SHARE, _SPARSE_SHARE, _DENSE_SHARE, _FEW_ROWS = 0.4, 1 / 4, 1 / 12, 600
 # On a CPU the first stack of a batch stays in cache, unless fewer classes than this would share each pass.
 _CACHED_BYTES, _LEAST_CLASSES = 6 * 2**20, 12
@@ -48,7 +50,7 @@ class Stacked(Method):
         """Classes of like size go together, since their lists are of one length."""
         data, sizes = problem.data, progress.state.get("needed", first_rows(problem))
         order = np.argsort(-sizes, kind="stable")
-        sizes = np.maximum(sizes[order] * row_bytes(data), 4 * data.n_columns)
+        sizes = np.maximum(list_bytes(data, sizes[order]), 4 * data.n_columns)
         shares = sizes / (stack_bytes(data) / (4 if data.accelerated else 8))  # which leaves room to grow
         if not data.accelerated:
             shares = np.maximum(shares, np.minimum(sizes / _CACHED_BYTES, 1 / _LEAST_CLASSES))
@@ -60,18 +62,19 @@ class Stacked(Method):
         return np.split(order, cuts[1:-1])
 
     def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray:
-        return cast(np.ndarray, progress.state.get("is_crowded", ~is_rare(problem)))
+        return cast(np.ndarray, progress.state.get("is_crowded", ~suits_list(problem)))
 
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
         data, backend, outputs, ended = problem.data, problem.backend, np.arange(len(goal)), []
         own, lists, is_solved = problem, _first_lists(problem, start), False
         while True:
             found, lists, objective = _surveyed(own, lists, goal)
-            best = np.fmin(start.objective[outputs], objective)
+            best = np.fmin(start.objective[outputs], objective if is_solved else np.inf)
+            lists = lists if problem.fit_intercept else replace(lists, b=0.0 * lists.b)  # it only chose rows
             gap = (best - lists.bound) / own.scale(best)
             ends = (gap <= (1 + AIM) / 2 * goal[outputs]) | lists.is_crowded
             # Lists that have outgrown the memory of a batch wait for `batches` to part them.
-            is_full = (~ends).sum() * lists.needed[~ends].max(initial=0) * row_bytes(data) > stack_bytes(data)
+            is_full = (~ends).sum() * list_bytes(data, lists.needed[~ends].max(initial=0)) > stack_bytes(data)
             ends |= is_full or problem.work.passes >= STEP_PASSES
             if is_solved and ends.any():
                 ended.append((outputs[ends], taken(backend, lists, ends)))
@@ -95,8 +98,9 @@ class Stacked(Method):
         )
 
 
-def is_rare(problem: Problem) -> np.ndarray:
-    return (1 + problem.constant.mean) / 2 <= _RARE
+def suits_list(problem: Problem) -> np.ndarray:
+    """The rare classes, and on a GPU all that would otherwise take their own calls."""
+    return ((1 + problem.constant.mean) / 2 <= _RARE) | (problem.data.accelerated and _takes_all(problem))
 
 
 def first_rows(problem: Problem) -> np.ndarray:
@@ -106,12 +110,21 @@ def first_rows(problem: Problem) -> np.ndarray:
 
 def most_rows(problem: Problem) -> float:
     data = problem.data
-    share = _SHARP_SHARE if problem.loss.has_kinks else _SPARSE_SHARE if data.is_sparse else _DENSE_SHARE
-    return min(max(share * data.n_rows, _FEW_ROWS), stack_bytes(data) / row_bytes(data))
+    share = _SPARSE_SHARE if data.is_sparse else _SHARP_SHARE if problem.loss.has_kinks else _DENSE_SHARE
+    most = min(max(share * data.n_rows, _FEW_ROWS), data.n_rows - 1)
+    return most * min(1.0, float(stack_bytes(data) / list_bytes(data, most))) + 1
+
+
+def _takes_all(problem: Problem) -> bool:
+    """Whether a list that grows too long becomes all the rows. Tall or smooth problems have better methods."""
+    return problem.loss.has_kinks and may_share(problem.data)
 
 
 def _first_lists(problem: Problem, start: Progress) -> Lists:
-    """With no model yet, a class's own rows come first, and then those that lie toward their mean."""
+    """With no model yet, a class's own rows come first, and then those that lie toward their mean.
+
+    The violators of this first model are its own rows and those that lie most of the way there.
+    """
     backend, xp, model, count = problem.backend, problem.backend.xp, start.model, len(start.objective)
     if "rows" in start.state:
         return Lists(w=model.w, b=model.b, **start.state)
@@ -119,12 +132,17 @@ def _first_lists(problem: Problem, start: Progress) -> Lists:
         partition = only_partition(problem.rough_data(np.ones(1)))
         mean = backend.asarray(problem.constant.mean[:, None], dtype := partition.source.dtype)
 
-        def toward_mean(X: Matrix, rows: slice) -> Array:
-            return X.rmatvec(partition.weighted(partition.targets(rows, dtype) - mean, rows))
+        def sums(X: Matrix, rows: slice) -> tuple[Array, Array]:
+            toward = X.rmatvec(partition.weighted(partition.targets(rows, dtype) - mean, rows))
+            return toward, X.rmatvec(partition.row_weights(1 / problem.constant.weight, rows))
 
-        w = partition.sum_over_chunks(toward_mean)
-        w = w / (4.0 * problem.row_length * xp.sqrt(backend.dots(w, w))[:, None] + 1e-200)
-        model = choose(backend, is_cold, Model(w, backend.zeros(count) - 1.0), model)
+        toward, centre = partition.sum_over_chunks(sums)
+        w = toward / (4.0 * problem.row_length * xp.sqrt(backend.dots(toward, toward))[:, None] + 1e-200)
+        masses = backend.asarray(
+            problem.constant.weight * (1 + problem.constant.mean) + 1e-200
+        )  # twice each's
+        b = -1.0 - w @ centre - _MOST_OF_THE_WAY * backend.dots(w, toward) / masses
+        model = choose(backend, is_cold, Model(w, b), model)
         problem.work.passes += 1
     return Lists(
         w=model.w,
@@ -134,7 +152,7 @@ def _first_lists(problem: Problem, start: Progress) -> Lists:
         negligible=backend.zeros((count, 1)),
         step=backend.zeros((count, 1)) + 0.1,
         bound=np.zeros(count),
-        needed=first_rows(problem),
+        needed=_OVERLAP_GROWTH * first_rows(problem),
         is_stiff=np.zeros(count, bool),
         is_crowded=np.zeros(count, bool),
     )
@@ -143,14 +161,21 @@ def _first_lists(problem: Problem, start: Progress) -> Lists:
 def _surveyed(problem: Problem, lists: Lists, goal: np.ndarray) -> tuple[Survey, Lists, np.ndarray]:
     """The candidates for the next lists, the lists with their next length, and the objectives."""
     backend, most, partition = problem.backend, most_rows(problem), only_partition(problem.rough_data(goal))
-    listed, count = lists.support(backend), int(min(lists.needed.max(), most))
+    takes_all = _takes_all(problem)
+    count = (
+        partition.n_rows if takes_all and lists.needed.max() > most else int(min(lists.needed.max(), most))
+    )
+    is_first = lists.rows.shape[1] == 1
+    listed = None if is_first else lists.support(backend)
     found = survey(partition, cast(Piecewise, problem.loss), Model(lists.w, lists.b), listed, count)
     penalty = backend.floats(problem.penalty.value(backend, lists.w))
     objective, violators = backend.read(problem.cost * found.losses + penalty, found.violators)
-    needed = np.minimum(
-        lists.needed, np.where(lists.bound > 0, 1.03 * violators + _SPARE_ROWS[backend.accelerated], np.inf)
-    )
+    needed = np.minimum(lists.needed, 1.03 * violators + _SPARE_ROWS[backend.accelerated])
+    if is_first:
+        needed = np.maximum(np.minimum(needed, most), first_rows(problem))
     needed = np.minimum(needed, partition.n_rows)
+    if takes_all:
+        return found, replace(lists, needed=np.where(needed > most, partition.n_rows, needed)), objective
     return found, replace(lists, needed=needed, is_crowded=needed > most), objective
 
 

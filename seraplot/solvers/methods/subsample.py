@@ -26,7 +26,7 @@ class Subsample(Method):
         data, backend, model = problem.data, problem.backend, start.model
         rate, slopes = sample_rows(data) / problem.constant.weight, None
         if problem.loss.classifies:
-            # A row's rate is linear in its targets: the mean over the outputs of `1 / (2 · its side's share)`.
+            # A row's rate is the mean over the outputs of `1 / (2 · its side's share)`: linear in t.
             mean, mixing = np.clip(problem.constant.mean, -1 + 1e-9, 1 - 1e-9), 0.5 if len(goal) == 1 else 1.0
             slopes = backend.asarray(-mixing * rate * mean / (1 - mean**2) / len(goal))
             rate *= 1 - mixing + mixing * float(np.mean(1 / (1 - mean**2)))

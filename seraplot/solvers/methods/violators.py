@@ -46,7 +46,11 @@ _OF_ROWS = ("rows", "duals", "urgency")
 
 
 def survey(partition: Partition, loss: Piecewise, model: Model, duals: Listed | None, count: int) -> Survey:
-    """Up to `count` rows for each class: those that have a dual variable, and then by their violation."""
+    """Up to `count` rows for each class: those that have a dual variable, and then by their violation.
+
+    With no `duals` yet, the violators of other classes are drawn at random. The worst may all lie
+    beyond the class's own rows, and would turn its first solution the wrong way round.
+    """
     backend, xp, source = partition.backend, partition.backend.xp, partition.source
     model = Model(*(xp.astype(part, source.dtype, copy=False) for part in (model.w, model.b)))
 
@@ -56,6 +60,9 @@ def survey(partition: Partition, loss: Piecewise, model: Model, duals: Listed | 
         f += model.b[:, None]
         t = partition.targets(rows, source.dtype, is_packed=True)
         losses, urgency = partition.row_sums(loss.value(backend, f, t), rows), loss.violation(backend, f, t)
+        if duals is None:
+            luck = xp.astype(0.1 * partition.uniforms[rows], urgency.dtype)  # a class's own rows are near 2
+            urgency = xp.where((t < 0.0) & (urgency > 0.0), luck, urgency)
         del f, t
         urgency = xp.astype(urgency, xp.float32, copy=False)
         if partition.weights is not None:
@@ -73,7 +80,7 @@ def survey(partition: Partition, loss: Piecewise, model: Model, duals: Listed | 
     found = of_stretch(slice(*first))
     for span in others:
         more = of_stretch(slice(*span))
-        both = (xp.concat([getattr(found, name), getattr(more, name)], axis=1) for name in _OF_ROWS)
-        found = Survey(*both, found.losses + more.losses, found.violators + more.violators)
+        both = {name: xp.concat([getattr(found, name), getattr(more, name)], axis=1) for name in _OF_ROWS}
+        found = Survey(**both, losses=found.losses + more.losses, violators=found.violators + more.violators)
         found = found.most_urgent(backend, count)
     return found
