@@ -13,7 +13,7 @@ from sklearn.base import clone
 import seraplot as sp
 from benchmarks.measure import Report, objective, ratio, seconds, timed
 from benchmarks.peers import lbfgs, optimum, sklearn_twin
-from benchmarks.problems import dense, words
+from benchmarks.problems import dense, embeddings, words
 
 Rows = Iterator[list[Any]]
 _REHEARSAL_SCALE = 0.005
@@ -45,6 +45,9 @@ def run(args: Namespace, report: Report) -> None:
     )
     header = ["Model", "float32 data", "Time", "excess", "Reads of X", "L-BFGS", "scikit-learn, scaled up"]
     report.table(header, _resident(xp, scale))
+    report.table(
+        ["Probe on generated embeddings", "Time", "Proven gap", "Passes", "Accuracy"], _probe(xp, scale)
+    )
     report.table(["From the host, with the transfer", "Data", "Time", "CPU time"], _from_host(xp, scale))
     sys.exit(not has_passed)
 
@@ -96,6 +99,15 @@ def _resident(xp: Any, scale: float) -> Rows:
         X, y = cupyx.scipy.sparse.csr_matrix(X), xp.asarray(y)
     for kind in (sp.LinearSVC, sp.SGDClassifier):
         yield _row(xp, kind(), X, y)
+
+
+def _probe(xp: Any, scale: float) -> Rows:
+    """The shape of ImageNet under a ViT. The goal on an H100 is 10 s."""
+    X, y = embeddings(1_281_167 * scale, 768, classes := 1000 if scale > 0.01 else 100, xp)
+    model = sp.SGDClassifier(loss="log_loss", multi_class="multinomial", alpha=0.1 / len(y))
+    own = timed(lambda: model.fit(X, y))[0]
+    figures = f"{model.dual_gap_:.0e}", f"{model.history_[-1]['passes']:.0f}", f"{model.score(X, y):.3f}"
+    yield [f"softmax, {len(y):,}×768, {classes:,} classes", seconds(own), *figures]
 
 
 def _from_host(xp: Any, scale: float) -> Rows:

@@ -18,8 +18,13 @@ _SLOPES = {
 }
 
 
-def sklearn_twin(ours: Any, **settings: Any) -> Any:
-    """scikit-learn's estimator with the same loss and penalty, and otherwise its own defaults."""
+def sklearn_twin(ours: Any, n_rows: int = 0, **settings: Any) -> Any:
+    """scikit-learn's estimator with the same loss and penalty, and otherwise its own defaults.
+
+    The softmax's needs `n_rows`.
+    """
+    if getattr(ours, "multi_class", None) == "multinomial":
+        return linear_model.LogisticRegression(C=1 / (ours.alpha * n_rows), **settings)
     names = ("loss", "alpha", "penalty", "epsilon", "class_weight", "early_stopping", "warm_start")
     shared = {name: value for name, value in ours.get_params().items() if name in names}
     if hasattr(ours, "c"):

@@ -59,6 +59,28 @@ def words(
     return X, labelled(np, rng, X, classes)
 
 
+def embeddings(n: float, p: int, classes: int, xp: Any = np) -> Data:
+    """Unit float32 vectors with a falling spectrum, whose classes come in families of ten."""
+    rng, y = xp.random.default_rng(1), xp.arange(int(n)) % classes
+    centres = rng.standard_normal((classes, p), dtype=np.float32)
+    centres = 0.6 * centres + rng.standard_normal((classes, p), dtype=np.float32)[xp.arange(classes) // 10]
+    X = rng.standard_normal((int(n), p), dtype=np.float32)
+    X *= p**0.5 / 6  # so that the classes overlap alike in any dimension
+    X += centres[y]
+    X *= xp.arange(1, p + 1, dtype=np.float32) ** -0.4
+    X /= xp.linalg.norm(X, axis=1, keepdims=True)
+    return X, y
+
+
+def topics(n: float, p: int, classes: int) -> Data:
+    """Short documents of common words, and a few words that their class shares with its neighbours."""
+    rng, (X, _) = np.random.default_rng(2), words(n, p, 16, tfidf=False)
+    y = rng.integers(classes, size=X.shape[0])
+    columns = (p // 10 + 8 * y[:, None] + rng.integers(24, size=(len(y), 4))).ravel()
+    own = scipy.sparse.csr_matrix((np.ones(len(columns)), (np.arange(len(y)).repeat(4), columns)), X.shape)
+    return TfidfTransformer().fit_transform(X + own), y
+
+
 def mixed(n: float) -> Data:
     """One-hot categories beside a start and an end time in seconds, of which only the difference matters."""
     rng, n = np.random.default_rng(1), int(n)

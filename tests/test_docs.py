@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from sklearn.datasets import dump_svmlight_file
-from support import ESTIMATORS, problem
+from support import ESTIMATORS, blobs, problem
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,3 +52,29 @@ def test_main_job(tmp_path):
     (tmp_path / "bad.svm").write_text("a,b\n1,2\n")
     result = run(ROOT / "docs/examples/compare.py", tmp_path / "bad.svm")
     assert result.returncode == 1 and "bad.svm" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("form", ["npy", "npz", "pt"])
+def test_probe_reads_embeddings_and_matches_logistic_regression(form, tmp_path):
+    X, y = blobs(600, 8, 12, 1.0)
+    files = [tmp_path / name for name in (["y.npy", "X.npy"] if form == "npy" else [f"both.{form}"])]
+    if form == "npy":
+        np.save(files[0], y.astype(str))
+        np.save(files[1], X.astype(np.float16))
+    elif form == "npz":
+        np.savez(files[0], labels=y[:, None], features=X)
+    else:
+        torch = pytest.importorskip("torch")
+        torch.save({"features": torch.tensor(X).bfloat16(), "labels": torch.tensor(y)}, files[0])
+    result = run(ROOT / "docs/examples/probe.py", *files, "-C", 1)
+    assert (result.returncode, result.stderr) == (0, "")
+    ours, theirs = (np.array(line.split()[1:4], float) for line in result.stdout.splitlines()[-2:])
+    np.testing.assert_allclose(ours, theirs, atol=0.02)
+    assert 0.5 < ours[0] < ours[1]
+
+
+def test_probe_makes_its_own_embeddings_and_names_a_bad_file(tmp_path):
+    assert "proven within" in run(ROOT / "docs/examples/probe.py", "--alone").stdout
+    np.save(tmp_path / "X.npy", np.eye(3))
+    result = run(ROOT / "docs/examples/probe.py", tmp_path / "X.npy")
+    assert result.returncode == 1 and "found [(3, 3)]" in result.stderr and "Traceback" not in result.stderr

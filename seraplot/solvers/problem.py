@@ -65,17 +65,21 @@ class Baseline:
     mean: np.ndarray  # of each output's targets
     intercept: np.ndarray
     loss: np.ndarray  # Σ sᵢ L at that intercept
+    positives: np.ndarray  # of several classes or labels: how many rows with weight have a target of +1
 
 
 def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
     backend = data.backend
-    weight, sums = data.sum(_target_sums)
-    mean = backend.to_host(sums) / weight
+    weight, sums, positives = data.sum(_target_sums, loss.classifies and data.n_outputs > 1)
+    sums, positives = backend.read(sums, positives)
+    mean = sums / weight
     intercept = loss.constant(mean) if fit_intercept else np.zeros_like(mean)
     if loss.classifies:  # there are only two targets, so no pass is needed
-        return Baseline(weight, mean, intercept, weight * loss.of_constant(backend, intercept, mean))
+        return Baseline(
+            weight, mean, intercept, weight * loss.of_constant(backend, intercept, mean), positives
+        )
     losses = data.sum(_constant_loss, loss, backend.asarray(intercept))
-    return Baseline(weight, mean, intercept, backend.to_host(losses))
+    return Baseline(weight, mean, intercept, backend.to_host(losses), positives)
 
 
 @dataclass
@@ -172,7 +176,9 @@ class Problem:
         if len(outputs) == self.n_objectives:
             return self
         own = self.constant
-        constant = Baseline(own.weight, own.mean[outputs], own.intercept[outputs], own.loss[outputs])
+        constant = Baseline(
+            own.weight, own.mean[outputs], own.intercept[outputs], own.loss[outputs], own.positives[outputs]
+        )
         data = self.data.derive(Partition.of_outputs, outputs)
         return replace(self, data=data, constant=constant, floor=self.floor[outputs], work=Work())
 
@@ -215,7 +221,16 @@ def pose(
     )
 
 
-def _target_sums(partition: Partition) -> tuple[float, Array]:
+def _target_sums(partition: Partition, counts_rows: bool) -> tuple[float, Array, Array]:
+    weight, sums = count, signs = _weighted_sums(partition)
+    if counts_rows and partition.weights is not None:
+        count, signs = _weighted_sums(
+            replace(partition, weights=partition.backend.floats(partition.weights > 0.0))
+        )
+    return weight, sums, 0.5 * (count + signs)
+
+
+def _weighted_sums(partition: Partition) -> tuple[float, Array]:
     weight = total_weight(partition)
     if partition.classes:
         backend = partition.backend

@@ -14,6 +14,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from conic import distances
 from support import ESTIMATORS, problem
 
@@ -80,7 +81,7 @@ def test_random_state_object_is_kept(tmp_path):
     assert sp.load(tmp_path / "model").random_state.rand() == model.random_state.rand()
 
 
-@pytest.fixture(params=["version_1", "version_2"])
+@pytest.fixture(params=["version_1", "version_2", "version_3"])
 def frozen(request):
     """Files that the first release of each format wrote."""
     return Path(__file__).with_name(request.param)
@@ -124,6 +125,23 @@ def test_frozen_checkpoint_of_shifted_classes_keeps_its_model(frozen):
     np.testing.assert_allclose(model.decision_function(X + 1e7), before.decision_function(X + 1e7), atol=1e-6)
     model.set_params(max_iter=1000, tol=1e-3).fit(X + 1e7, y, "old")
     assert distances(model, X + 1e7, y).max() <= model.dual_gap_ <= 1e-3
+
+
+def test_frozen_checkpoint_with_unused_columns_resumes_but_not_as_a_softmax(frozen):
+    X, y = waves()
+    wide = scipy.sparse.csr_array(np.kron(X, [0, 1, 0]))
+    with pytest.raises(ValueError, match="multi_class was 'ovr'"):
+        resumed(frozen, "hashed", sp.SGDClassifier(loss="log_loss", multi_class="multinomial"), wide, y)
+    model = sp.SGDClassifier().fit(wide, y, "old")
+    assert model.history_[0]["objective"] == sp.load(frozen / "hashed.seraplot").history_[0]["objective"]
+    assert distances(model, wide.toarray(), y).max() <= model.dual_gap_ <= 1e-3
+
+
+def test_frozen_softmax_and_labels():
+    (X, y), frozen = waves(), Path(__file__).with_name("version_3")
+    model = resumed(frozen, "softmax", sp.SGDClassifier(loss="log_loss", multi_class="multinomial"), X, y)
+    assert model.n_iter_ > 1 and distances(model, X, y).max() <= model.dual_gap_ <= 1e-3
+    np.testing.assert_array_equal(sp.load(frozen / "labels.seraplot").predict(X), X[:, :2] > 0)
 
 
 def test_frozen_textbook_run_goes_on_with_its_schedule(frozen):

@@ -33,6 +33,8 @@ class ProjectedGradient:
         self.overlaps = stack.gram(0.0 * t + self.share)  # of each row with the mean row
         lengths = backend.xp.abs(stack.square_lengths() - 2.0 * self.overlaps + self._mean(self.overlaps))
         self.scale = 1.0 / (lengths + 0.1 * backend.xp.mean(lengths, axis=1, keepdims=True) + _SMALL)
+        # Times the step, the inverse of how far the level must move to take a typical row across its box.
+        self.crossing = self._sum(self.scale) / self._sum(costs)
 
     def start(self, duals: Array, intercept: Array, step: Array) -> None:
         self.beta, self.step, self.age = duals * self.costs, step, 0.0 * step
@@ -45,7 +47,9 @@ class ProjectedGradient:
         bounds = steps, box.lo, box.hi, box.smoothing
         for _ in range(_LEVEL_STEPS if self.share else 0):  # which make the prox sum to nearly zero
             beta, slopes = fused(_prox_and_slopes)(values, self.level, *bounds)
-            self.level = self.level + self._sum(beta) / self._sum(slopes)
+            self.level = fused(_levelled)(
+                self.level, self._sum(beta), self._sum(slopes), self.step, self.crossing
+            )
         beta = fused(_prox)(values, self.level, *bounds)
         scores = self._scores(beta)
         terms = fused(_move_terms)(beta, self.beta, self.ahead, scores, self.ahead_scores, self.scale)
@@ -100,6 +104,13 @@ def _prox_and_slopes(
     beta = _prox(backend, values, level, steps, lo, hi, smoothing)
     is_free = backend.xp.astype((beta > lo) & (beta < hi), beta.dtype)
     return beta, (is_free + _LEAST_FREE) * (steps if smoothing is None else steps / (1.0 + steps * smoothing))
+
+
+def _levelled(
+    backend: Backend, level: Array, total: Array, slope: Array, step: Array, crossing: Array
+) -> Array:
+    """A Newton step, damped so that it cannot throw all the rows from one end of their box to the other."""
+    return level + total / (slope + backend.xp.abs(total) * step * crossing)
 
 
 def _move_terms(

@@ -70,7 +70,7 @@ class Stacked(Method):
         while True:
             found, lists, objective = _surveyed(own, lists, goal)
             best = np.fmin(start.objective[outputs], objective if is_solved else np.inf)
-            lists = lists if problem.fit_intercept else replace(lists, b=0.0 * lists.b)  # it only chose rows
+            lists = lists if is_solved else replace(lists, b=start.model.b)  # the first one only chose rows
             gap = (best - lists.bound) / own.scale(best)
             ends = (gap <= (1 + AIM) / 2 * goal[outputs]) | lists.is_crowded
             # Lists that have outgrown the memory of a batch wait for `batches` to part them.
@@ -100,12 +100,14 @@ class Stacked(Method):
 
 def suits_list(problem: Problem) -> np.ndarray:
     """The rare classes, and on a GPU all that would otherwise take their own calls."""
-    return ((1 + problem.constant.mean) / 2 <= _RARE) | (problem.data.accelerated and _takes_all(problem))
+    return (problem.constant.positives <= _RARE * problem.data.n_rows) | (
+        problem.data.accelerated and _takes_all(problem)
+    )
 
 
 def first_rows(problem: Problem) -> np.ndarray:
     n_rows, spare = problem.data.n_rows, _SPARE_ROWS[problem.data.accelerated]
-    return np.minimum(_FIRST_ROWS * n_rows * (1 + problem.constant.mean) / 2 + spare, n_rows)
+    return np.minimum(_FIRST_ROWS * problem.constant.positives + spare, n_rows)
 
 
 def most_rows(problem: Problem) -> float:
