@@ -103,6 +103,8 @@ def row_pass(partition: Partition, function: Callable[[Matrix, slice], tuple[Any
         return sums
 
     sums = partition.sum_over_chunks(sums_of)
+    if len(pieces) == 1:
+        return *pieces[0], sums
     values = zip(*(pieces[start] for start in sorted(pieces)), strict=True)
     return *(joined(partition.backend, list(own)) for own in values), sums
 

@@ -105,7 +105,10 @@ class Partition:
 
         By default they are float64, and laid out like scores: each output's side by side, unless X is sparse.
         """
-        backend, xp = self.backend, self.backend.xp
+        backend = self.source.backend
+        if dtype is None and not (self.classes or self.table):
+            return backend.select(self.y, rows)[None, :]
+        xp = backend.xp
         is_by_row = self.source.matrix.is_sparse if is_packed is None else not is_packed
         dtype = xp.float64 if dtype is None else dtype
         if self.table:

@@ -65,12 +65,13 @@ class Source:
         self, function: Callable[[Matrix, slice], Any], outputs: int = 1, score_bytes: int = SCORE_BYTES
     ) -> Any:
         """The results of `over_chunks` added up as they come, since each may be as large as the model."""
-        chunks, threads = self._chunks(outputs, score_bytes), self.backend.threads()
+        chunks = self._chunks(outputs, score_bytes)
         if self.is_streamed:
             return summed(self._streamed(function, chunks))
         if len(chunks) == 1:
             return function(self._convert(chunks[0][0]), chunks[0][1])
         # More sums than threads let a busy core do less.
+        threads = self.backend.threads()
         count = threads * max(1, min(8, _UNCUT_ENTRIES // (outputs * self.matrix.n_columns * threads)))
         return sum_over(
             self.backend, lambda chunk: function(self._convert(chunk[0]), chunk[1]), chunks, count

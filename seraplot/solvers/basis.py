@@ -1,5 +1,6 @@
 """The principal axes of the rows: one preconditioner for all outputs, each scaled by its own curvature."""
 
+# The axes may cost as much as this many passes for all outputs, where one of size r takes 10 r³ operations.
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,10 @@ from seraplot.solvers import moments
 from seraplot.solvers.moments import Request
 from seraplot.solvers.problem import EPS, Problem
 
-# The axes may cost as much as this many passes for all outputs, where one of size r takes 10 r³ operations.
 _AFFORDABLE_PASSES = 10
-_FEW_AXES, _MOST_AXES = 256, 4096
+_FEW_AXES, _MOST_AXES = 128, 4096
+# With fewer rows than this for each column, all the axes would cost a trial as much as its pass does.
+_TALL_ROWS = 4
 _ROWS_PER_AXIS = 8
 
 
@@ -63,7 +65,7 @@ def principal_axes(problem: Problem) -> Basis:
     rest = None
     # Where L1 holds many coefficients at zero, the inverse of the whole covariance misleads the others.
     is_diagonal = problem.penalty.threshold > problem.penalty.curvature
-    if p <= most and (p <= n or p <= _FEW_AXES) and not is_diagonal:
+    if p <= most and (_TALL_ROWS * p <= n or p <= _FEW_AXES) and not is_diagonal:
         rows = max(_ROWS_PER_AXIS * p, pass_work / p**2 * (8 if problem.loss.is_quadratic else 0.5))
         request = Request(
             cost=1 / problem.constant.weight,
@@ -79,7 +81,7 @@ def principal_axes(problem: Problem) -> Basis:
     elif data.is_sparse or not problem.penalty.is_ridge:
         return Basis(None, _variances(problem))
     else:
-        count = int(min(n, most, workspace() / (32 * p)))
+        count = int(min(n, most, max(_FEW_AXES, n / 16), workspace() / (32 * p)))
         rows = stacked(data.map(_spaced_rows, count / n)).dense()
         rows = (rows - xp.mean(rows, axis=0) * float(problem.fit_intercept)) * rows.shape[0] ** -0.5
         variances, axes = xp.linalg.eigh(rows @ rows.T)

@@ -233,7 +233,7 @@ class Driver:
                 pending += [] if leaves.all() else [group.part(problem.data, ~leaves)]
                 leaving = group.restarted(group.stage + 1).part(problem.data, leaves)
                 pending.append(self._widened(leaving) if is_single and has_stalled.any() else leaving)
-            elif len(batches := method.batches(problem, group)) > 1:
+            elif len(group.outputs) > 1 and len(batches := method.batches(problem, group)) > 1:
                 numbers = np.arange(len(group.outputs))
                 going += [group.part(problem.data, np.isin(numbers, batch)) for batch in batches]
             else:

@@ -12,6 +12,7 @@ from seraplot.solvers.driver import Driver
 from seraplot.solvers.method import Method, Plan, Progress, State
 from seraplot.solvers.methods.gathering import LEAST_ROWS, gatherable_rows, working_rows
 from seraplot.solvers.methods.interior import Interior, fits_interior, system_size
+from seraplot.solvers.methods.lists import TALL_ROWS
 from seraplot.solvers.methods.minibatch import Minibatch, PlainMinibatch
 from seraplot.solvers.methods.newton import Newton
 from seraplot.solvers.methods.normal_equations import NormalEquations, suits_normal_equations
@@ -47,9 +48,8 @@ _NEWTON_STEPS, _SOFTMAX_STEPS, _STEP_TRIALS = 5, 2, 5
 _ONE_SOLVE_ROWS = {False: 300, True: 2000}
 # So many outputs are many.
 _MANY = 4
-# A stack's lists are short where calls dominate: at this many dense rows for each column, or this many sparse
-# entries. They are also short at these shares of all rows.
-_LISTED_ROWS, _LISTED_ENTRIES, _DENSE_SHARE, _SPARSE_SHARE = 20, 2**17, 1 / 12, 1 / 20
+# A stack's lists are short at so many entries, where calls dominate, or at these shares of all rows.
+_DENSE_ENTRIES, _SPARSE_ENTRIES, _DENSE_SHARE, _SPARSE_SHARE = 2**19, 2**17, 1 / 12, 1 / 20
 
 
 class Role(Enum):
@@ -150,13 +150,13 @@ def _has_short_lists(problem: Problem) -> bool:
     data, loss = problem.data, problem.loss
     if not (isinstance(loss, Piecewise) and loss.classifies and problem.penalty.is_ridge and data.is_local):
         return False
-    rows = float(np.median(first_rows(problem)))
+    rows, p = float(np.median(first_rows(problem))), data.n_columns
     if data.accelerated and loss.is_sharp:  # every other way takes calls for each class
         is_short = True
     elif data.is_sparse:
-        is_short = rows * data.stored / data.n_rows <= _LISTED_ENTRIES or rows <= _SPARSE_SHARE * data.n_rows
+        is_short = rows * data.stored / data.n_rows <= _SPARSE_ENTRIES or rows <= _SPARSE_SHARE * data.n_rows
     else:
-        is_short = rows <= max(_LISTED_ROWS * data.n_columns, _DENSE_SHARE * data.n_rows)
+        is_short = rows <= max(min(TALL_ROWS * p, _DENSE_ENTRIES / p), _DENSE_SHARE * data.n_rows)
     has_room = data.accelerated and loss.is_sharp or 1.5 * rows <= most_rows(problem)
     return bool(is_short and has_room and suits_list(problem).mean() >= 0.5)
 

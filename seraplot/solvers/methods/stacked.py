@@ -29,7 +29,7 @@ _FIRST_ROWS, _SPARE_ROWS = 2.2, {False: 32, True: 128}
 # Where classes overlap it may be this much longer, or it would hold only rows beyond the class's own.
 _OVERLAP_GROWTH, _MOST_OF_THE_WAY = 2.2, 0.7
 # A later one has up to this many for each support vector, or the second where nearly all its rows were such.
-_GROWTH, _FULL_GROWTH = 1.6, 2.0
+_GROWTH, _FULL_GROWTH = 1.7, 2.3
 # A longer list than this share of the rows, and than this many, is no quicker than passes over them all.
 # Those are quickest for a smooth loss on dense rows.
 _SHARP_SHARE, _SPARSE_SHARE, _DENSE_SHARE, _FEW_ROWS = 0.4, 1 / 4, 1 / 12, 600
@@ -174,7 +174,10 @@ def _surveyed(problem: Problem, lists: Lists, goal: np.ndarray) -> tuple[Survey,
     objective, violators = backend.read(problem.cost * found.losses + penalty, found.violators)
     needed = np.minimum(lists.needed, 1.03 * violators + _SPARE_ROWS[backend.accelerated])
     if is_first:
-        needed = np.maximum(np.minimum(needed, most), first_rows(problem))
+        # Words that a class shares with others draw in more rows than its mean shows.
+        needed = np.maximum(
+            np.minimum(lists.needed if problem.data.is_sparse else needed, most), first_rows(problem)
+        )
     needed = np.minimum(needed, partition.n_rows)
     if takes_all:
         return found, replace(lists, needed=np.where(needed > most, partition.n_rows, needed)), objective
