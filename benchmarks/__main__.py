@@ -12,6 +12,7 @@ SUITES = {
     "interfaces": "predicting, memory, growth, other forms of input, and threads",
     "features": "partial_fit, L1, squared hinge, warm starts, checkpoints and the rest",
     "many": "many classes, labels and targets",
+    "path": "PathCV beside grid searches and scikit-learn's sweeps",
     "scaling": "a memory map, and Dask workers",
     "gpu": "the CuPy tests, then fits on a GPU",
     "estimate": "array calls and bytes of GPU fits, counted on the CPU",

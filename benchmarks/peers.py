@@ -28,7 +28,9 @@ def sklearn_twin(ours: Any, n_rows: int = 0, **settings: Any) -> Any:
     names = ("loss", "alpha", "penalty", "epsilon", "class_weight", "early_stopping", "warm_start")
     shared = {name: value for name, value in ours.get_params().items() if name in names}
     if hasattr(ours, "c"):
-        shared = {name: value for name, value in shared.items() if name != "warm_start"} | {"C": ours.c}
+        shared = {name: value for name, value in shared.items() if name not in ("warm_start", "penalty")} | {
+            "C": ours.c
+        }
     kind = getattr(svm if hasattr(ours, "c") else linear_model, type(ours).__name__)
     return kind(random_state=0, **shared, **settings)
 

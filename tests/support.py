@@ -27,11 +27,12 @@ LOSSES = {
     "huber": lambda f, y, e: np.where(abs(y - f) <= e, (y - f) ** 2 / 2, e * (abs(y - f) - e / 2)),
     "epsilon_insensitive": lambda f, y, e: np.maximum(0, abs(y - f) - e),
     "squared_epsilon_insensitive": lambda f, y, e: np.maximum(0, abs(y - f) - e) ** 2,
+    "quantile": lambda f, y, q: np.maximum(q * (y - f), (q - 1) * (y - f)),
 }
 SGD_LOSSES = [(sp.SGDClassifier, name) for name in list(LOSSES)[:4]]
 SGD_LOSSES += [(sp.SGDRegressor, name) for name in list(LOSSES)[4:7]]
 SVM_LOSSES = [(sp.LinearSVC, name) for name in list(LOSSES)[:2]] + [
-    (sp.LinearSVR, name) for name in list(LOSSES)[6:]
+    (sp.LinearSVR, name) for name in list(LOSSES)[6:8]
 ]
 
 
@@ -90,9 +91,9 @@ def softmax_losses(f, t):
 
 def strengths(model, weights):
     """The objective as `cost · Σ s L + l2 ‖w‖² / 2 + l1 ‖w‖₁`."""
-    if hasattr(model, "c"):
-        return model.c, 1.0, 0.0
     share = {"l1": 1.0, "elasticnet": model.l1_ratio}.get(model.penalty, 0.0)
+    if hasattr(model, "c"):
+        return model.c, 1 - share, share
     alpha = model.alpha * (model.penalty is not None)
     return 1 / weights.sum(), alpha * (1 - share), alpha * share
 
@@ -106,7 +107,9 @@ def objective(model, X, y, weights=None, at=None):
     losses = (
         softmax_losses(f, t)
         if is_softmax(model)
-        else LOSSES[model.loss](f, t, getattr(model, "epsilon", None))
+        else LOSSES[model.loss](
+            f, t, getattr(model, "quantile" if model.loss == "quantile" else "epsilon", None)
+        )
     )
     return cost * (weights @ losses).sum() + l2 * (w * w).sum() / 2 + l1 * abs(w).sum()
 

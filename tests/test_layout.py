@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "seraplot"
-LAYERS = ["backend", "objectives", "data", "solvers", "persistence", "inputs", "estimators"]
+LAYERS = ["backend", "objectives", "data", "solvers", "persistence", "inputs", "estimators", "tuning"]
 
 
 def imports(path):
@@ -22,7 +22,7 @@ def test_imports_run_one_way(layer):
     for path in (PACKAGE / layer).rglob("*.py"):
         for top, *rest in imports(path):
             assert top != "seraplot" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
-            assert top != "sklearn" or layer in ("inputs", "estimators"), path
+            assert top != "sklearn" or layer in ("inputs", "estimators", "tuning"), path
             assert top not in ("cupy", "cupyx") or path.name == "cuda.py", path
 
 

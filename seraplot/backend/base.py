@@ -217,6 +217,9 @@ class Backend:
     def csr_rows(self, matrix: Any, start: int, stop: int) -> Any:
         return matrix[start:stop]
 
+    def csr_columns(self, matrix: Any, columns: Array) -> Any:
+        return matrix[:, columns]
+
     def csr_from_dense(self, array: Array) -> Any:
         return self.sparse.csr_matrix(array)
 

@@ -200,6 +200,16 @@ class NumpyBackend(Backend):
         parts = matrix.data[entries], matrix.indices[entries], indptr - indptr[0]
         return _compressed(scipy.sparse.csr_array, (stop - start, matrix.shape[1]), *parts)
 
+    def csr_columns(self, matrix: Any, columns: Array) -> Any:
+        # SciPy allows for any order and for repeats, and takes several times as long.
+        places = np.full(matrix.shape[1], -1, matrix.indices.dtype)
+        places[columns] = np.arange(len(columns))
+        places = places.take(matrix.indices)
+        kept = np.flatnonzero(places >= 0)
+        indptr = np.searchsorted(kept, matrix.indptr).astype(places.dtype)
+        parts = matrix.data.take(kept), places.take(kept), indptr
+        return _compressed(scipy.sparse.csr_array, (matrix.shape[0], len(columns)), *parts)
+
     def csr_with_columns(self, matrix: Any, columns: Array, n_columns: int) -> Any:
         parts = matrix.data, columns.astype(matrix.indptr.dtype, copy=False), matrix.indptr
         return _compressed(scipy.sparse.csr_array, (matrix.shape[0], n_columns), *parts)

@@ -64,7 +64,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def columns(self, columns: Array) -> "Matrix":
-        """A copy of the numbered columns."""
+        """A copy of the numbered columns, which ascend."""
 
     @abstractmethod
     def astype(self, dtype: Any) -> "Matrix":
@@ -247,7 +247,7 @@ class Csr(Matrix):
         return Csr(self.array[rows], self.backend)
 
     def columns(self, columns: Array) -> Matrix:
-        return Csr(self.array[:, columns], self.backend)
+        return Csr(self.backend.csr_columns(self.array, columns), self.backend)
 
     def astype(self, dtype: Any) -> Matrix:
         return self if dtype == self.dtype else self._with_values(self.array.data.astype(dtype))

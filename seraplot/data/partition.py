@@ -26,12 +26,12 @@ class Partition:
     `y` is the target itself, ±1 for two classes. Where there are `classes`, it is the number of a row's
     class, and each of those is an output against the rest. Where there is a `table`, that holds the targets,
     and `y` only tells how the rows are ordered. `first_row` is the place of the first row in the whole
-    data set.
+    data set. Weights (K, n) make K *variants* of one output, such as folds, which few methods can take.
     """
 
     source: Source
     y: Array
-    weights: Array | None = None
+    weights: Array = None
     classes: tuple[int, ...] = ()
     first_row: int = 0
     table: TargetTable | None = None
@@ -47,7 +47,13 @@ class Partition:
 
     @property
     def n_outputs(self) -> int:
+        if self.has_variants:
+            return int(self.weights.shape[0])
         return self.table.matrix.n_columns if self.table else len(self.classes) or 1
+
+    @property
+    def has_variants(self) -> bool:
+        return self.weights is not None and self.weights.ndim == 2
 
     @property
     def codes(self) -> Array:
@@ -58,7 +64,7 @@ class Partition:
     def take(self, rows: Array) -> "Partition":
         """A copy of the numbered rows, on the backend."""
         X, xp = self.source.take(rows), self.backend.xp
-        weights = None if self.weights is None else xp.take(self.weights, rows)
+        weights = None if self.weights is None else self.backend.select(self.weights, rows)
         source, table = Source(X, self.backend, X.dtype), self.table and self.table.take(rows)
         return Partition(source, xp.take(self.y, rows), weights, self.classes, table=table)
 
@@ -66,10 +72,18 @@ class Partition:
         """The same rows with only the numbered outputs."""
         if len(outputs) == self.n_outputs:
             return self
+        if self.has_variants:
+            return self.with_same_rows(
+                weights=self.backend.take_rows(self.weights, self.backend.asarray(outputs))
+            )
         classes = tuple(self.classes[k] for k in outputs) if self.classes else ()
-        narrowed = replace(self, classes=classes, table=self.table and self.table.of_outputs(outputs))
-        vars(narrowed)["cache"] = self.cache  # which holds nothing that depends on the outputs
-        return narrowed
+        return self.with_same_rows(classes=classes, table=self.table and self.table.of_outputs(outputs))
+
+    def with_same_rows(self, **changes: Any) -> "Partition":
+        """With other outputs or weights. It shares the cache, which holds nothing that depends on those."""
+        changed = replace(self, **changes)
+        vars(changed)["cache"] = self.cache
+        return changed
 
     def over_chunks(self, function: Callable[[Matrix, slice], Result]) -> list[Result]:
         """`function(chunk, rows)` for chunks whose scores for all the outputs fit the budget."""
@@ -134,8 +148,10 @@ class Partition:
 
     def row_weights(self, factor: Any = 1.0, rows: slice | Array = slice(None)) -> Array:
         """The weight of each of the given rows, which is 1 by default, times `factor`."""
+        if self.weights is not None:
+            return factor * self.backend.select(self.weights, rows)
         shape = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else rows.shape
-        return self.weighted(self.backend.zeros(shape) + factor, rows)
+        return self.backend.zeros(shape) + factor
 
     def row_sums(self, values: Array, rows: slice | Array = slice(None)) -> Array:
         """`Σ sᵢ valuesᵢ` over the given rows, for each output."""

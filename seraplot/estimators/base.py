@@ -7,9 +7,9 @@ import os
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 from types import FunctionType
-from typing import Any, BinaryIO, ClassVar, Self, TypeVar, cast
+from typing import Any, BinaryIO, ClassVar, Self, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_random_state, validate_data
 
 from seraplot.backend import cuda, devices
 from seraplot.backend.interchange import on_host
+from seraplot.data.columns import without_unused
 from seraplot.data.conditioning import Origin, prepare
 from seraplot.data.dataset import Dataset
 from seraplot.estimators import parameters, records
@@ -90,11 +91,9 @@ class LinearModel(BaseEstimator):
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
         """Write the model for `seraplot.load`: to exactly `path`, atomically, or to an open binary file."""
         self._check_fitted()
-        record = records.to_record(self, vars(self) | {"_intercept": self._complete_scorer().intercept})
-        if hasattr(path, "write"):
-            files.write_to(cast(BinaryIO, path), record)
-        else:
-            files.write(Path(path), record)
+        files.save(
+            path, records.to_record(self, vars(self) | {"_intercept": self._complete_scorer().intercept})
+        )
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_coef" in self.__dict__
@@ -159,15 +158,22 @@ class LinearModel(BaseEstimator):
         return None
 
     def _prepared(self, data: Dataset, may_shift: bool) -> tuple[Dataset, Origin, float]:
-        # Shifting X or y would change the textbook rule's steps.
-        centred = may_shift and bool(self.fit_intercept and getattr(self, "precondition", True))
+        # Shifting X or y, or dropping columns that a warm start uses, would change the textbook rule's steps.
+        is_free = may_shift and bool(getattr(self, "precondition", True))
+        centred = is_free and bool(self.fit_intercept)
         cost, penalty = self._cost(), self._penalty()
         # With no penalty the proof needs `Xᵀβ = 0`, which float32 cannot tell from nearly so.
         stiffness = (
             (cost or 1.0) / penalty.curvature if penalty.curvature else 0.0 if penalty.strength else np.inf
         )
         centre_y = centred and not self._classifies
-        return prepare(data, centre_x=centred, centre_y=centre_y, cost=stiffness, cost_is_mean=cost is None)
+        data, origin, row_length = prepare(
+            data, centre_x=centred, centre_y=centre_y, cost=stiffness, cost_is_mean=cost is None
+        )
+        if is_free:
+            width, (data, used) = data.n_columns, without_unused(data)
+            origin = replace(origin, columns=used, width=width)
+        return data, origin, row_length
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, checkpoint_id: str | None, plan: Plan = ()) -> Self:
         """A `plan` replaces the one that the problem would get."""
@@ -182,8 +188,12 @@ class LinearModel(BaseEstimator):
         sample_weight: Any,
         run: Callable[[Training, dict[str, Any]], Outcome],
         classes: np.ndarray | None = None,
+        weighs_classes: bool = True,
     ) -> Self:
-        """Fit by `run(training, attributes of the data)`. The model changes only once that has returned."""
+        """Fit by `run(training, attributes of the data)`. The model changes only once that has returned.
+
+        Without `weighs_classes`, `class_weight` is only checked, and left for `run` to apply.
+        """
         self._check_parameters()
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
@@ -201,15 +211,24 @@ class LinearModel(BaseEstimator):
 
         def attempt(device: str) -> Outcome:
             with training_data(
-                X, y, sample_weight, self._classifies, device, on_upload, class_weight, classes
+                X,
+                y,
+                sample_weight,
+                self._classifies,
+                device,
+                on_upload,
+                class_weight,
+                classes,
+                weighs_classes,
             ) as training:
                 known = {"n_features_in_": training.data.n_columns, "device_": training.data.device}
                 of_y = {"_classes": training.classes, "_is_multilabel": training.is_multilabel}
                 outcome = run(training, known | names | of_y)
                 own = outcome.attributes
-                own["_scores_in_single"] = suits_single(
-                    training.data, own["_coef"], own["_intercept"], self._classifies
-                )
+                if "_coef" in own:
+                    own["_scores_in_single"] = suits_single(
+                        training.data, own["_coef"], own["_intercept"], self._classifies
+                    )
                 return outcome
 
         try:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from seraplot.data.columns import without_unused
 from seraplot.estimators import checkpointing, records
 from seraplot.estimators.early_stopping import Holdout, has_stalled
 from seraplot.estimators.history import History
@@ -21,9 +20,6 @@ from seraplot.solvers.method import Plan
 from seraplot.solvers.plan import plan_for
 from seraplot.solvers.problem import Model, constant_model, pose
 
-# After a warm start, scores are taken to be this share of a typical residual from their final values.
-_WARM_WIDTH = 0.2
-
 
 class Fit:
     """`model` is the estimator, which is only read. `known` are the attributes that the data gives it."""
@@ -33,9 +29,6 @@ class Fit:
     ) -> None:
         self.model, self.training, self.known = model, training, known
         data, self.origin, row_length = model._prepared(training.data, may_shift=True)
-        if getattr(model, "precondition", True):  # the textbook rule decays a warm start's unused columns
-            width, (data, used) = data.n_columns, without_unused(data)
-            self.origin = replace(self.origin, columns=used, width=width)
         self.checkpoint, record = None, None
         if checkpoint_id is not None:
             self.checkpoint = Checkpoint(checkpoint_id, checkpointing.identity(model, training, known))
@@ -94,11 +87,7 @@ class Fit:
         if self.options and not self.options.precondition:  # the textbook rule starts from zero
             zero = constant_model(problem.data, np.zeros(problem.data.n_outputs))
             return driver.start(warm or zero, is_cold=True)
-        run = driver.start(warm)
-        if warm and (group := run.groups[0]).stage == driver.first_warm_stage:
-            state = {"width": _WARM_WIDTH * problem.residual_size(group.objective)}
-            run = Run(groups=[replace(group, state=state)])
-        return run
+        return driver.warm(warm)
 
     def _iterate(self) -> None:
         model, runs = self.model, self.driver.iterations(self.run)

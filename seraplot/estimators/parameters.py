@@ -52,6 +52,7 @@ _NOT_NEGATIVE = Rule(
     lambda value: _is_number(value) and 0 <= float(value) <= MAX_MAGNITUDE,
 )
 _COUNT = Rule("a positive integer", lambda value: _is_count(value, 1))
+_SHARE = Rule("a number between 0 and 1", lambda value: _is_number(value) and 0 < value < 1)
 _FLAG = Rule("True or False", lambda value: isinstance(value, bool | np.bool_))
 
 
@@ -83,15 +84,14 @@ RULES = {
     "output_type": one_of(("array", "list")),
     "penalty": one_of(("l2", "l1", "elasticnet", None)),
     "precondition": _FLAG,
+    "quantile": _SHARE,
     "random_state": Rule(
         "an integer that is not negative, a numpy.random.RandomState",
         lambda value: _is_count(value, 0) or isinstance(value, np.random.RandomState),
     ).or_none(),
     "shuffle": _FLAG,
     "tol": _NOT_NEGATIVE,
-    "validation_fraction": Rule(
-        "a number between 0 and 1", lambda value: _is_number(value) and 0 < value < 1
-    ),
+    "validation_fraction": _SHARE,
     "verbose": Rule("True, False or an integer", lambda value: _FLAG.accepts(value) or _is_count(value, 0)),
     "warm_start": _FLAG,
 }
@@ -105,6 +105,7 @@ _POSING = {
     "l1_ratio",
     "multi_class",
     "penalty",
+    "quantile",
 }
 OPTIONAL_TOL = _NOT_NEGATIVE.or_none()
 

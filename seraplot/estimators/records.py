@@ -21,13 +21,19 @@ _PLAIN_ATTRIBUTES = (
 )
 
 
-def to_record(model: Any, fitted: dict[str, Any]) -> Record:
-    """The parameters of `model` with the `fitted` attributes. A subclass is saved as its seraplot base."""
+def described(model: Any) -> dict[str, Any]:
+    """Its class and its parameters. A subclass is saved as its seraplot base."""
     kind = next(base for base in type(model).__mro__ if base.__module__.startswith("seraplot."))
-    arrays, classes = {"coef": fitted["_coef"], "intercept": fitted["_intercept"]}, fitted.get("_classes")
-    document = {
+    return {
         "estimator": kind.__name__,
         "params": {name: values.encode(getattr(model, name)) for name in kind().get_params()},
+    }
+
+
+def to_record(model: Any, fitted: dict[str, Any]) -> Record:
+    """The parameters of `model` with the `fitted` attributes."""
+    arrays, classes = {"coef": fitted["_coef"], "intercept": fitted["_intercept"]}, fitted.get("_classes")
+    document = described(model) | {
         "attributes": {name: values.encode(fitted[name]) for name in _PLAIN_ATTRIBUTES if name in fitted},
     }
     if "feature_names_in_" in fitted:

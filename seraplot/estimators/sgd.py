@@ -237,13 +237,19 @@ class SGDRegressor(LinearRegressor, SGD):
 
     Parameters
     ----------
-    loss : {"squared_error", "huber", "epsilon_insensitive"}
-        `½(y − f)²`; the same, but linear beyond `epsilon`; or `max(0, |y − f| − ε)`.
+    loss : {"squared_error", "huber", "epsilon_insensitive", "quantile"}
+        `½(y − f)²`; the same, but linear beyond `epsilon`; `max(0, |y − f| − ε)`; or the pinball loss
+        `max(q (y − f), (q − 1)(y − f))`.
     epsilon : float
-        The ε of the last two, in the unit of y.
+        The ε of the second and third, in the unit of y.
+    quantile : float
+        The q of the last, between 0 and 1: the share of the targets that fall below the prediction.
     """
 
-    _own_rules = {"loss": one_of(("squared_error", "huber", "epsilon_insensitive")), "tol": OPTIONAL_TOL}
+    _own_rules = {
+        "loss": one_of(("squared_error", "huber", "epsilon_insensitive", "quantile")),
+        "tol": OPTIONAL_TOL,
+    }
 
     def __init__(
         self,
@@ -255,6 +261,7 @@ class SGDRegressor(LinearRegressor, SGD):
         eta0: float = 0.01,
         epsilon: float = 0.1,
         *,
+        quantile: float = 0.5,
         penalty: str | None = "l2",
         l1_ratio: float = 0.15,
         batch_size: int | None = None,
@@ -277,6 +284,7 @@ class SGDRegressor(LinearRegressor, SGD):
         self.fit_intercept = fit_intercept
         self.eta0 = eta0
         self.epsilon = epsilon
+        self.quantile = quantile
         self.penalty = penalty
         self.l1_ratio = l1_ratio
         self.batch_size = batch_size
@@ -304,4 +312,4 @@ class SGDRegressor(LinearRegressor, SGD):
             )
 
     def _loss(self) -> Loss:
-        return regression_loss(self.loss, self.epsilon)
+        return regression_loss(self.loss, self.epsilon, self.quantile)

@@ -58,9 +58,7 @@ class SGD(LinearModel):
         return self._fit(X, y, sample_weight, checkpoint_id)
 
     def _penalty(self) -> Penalty:
-        alpha = 0.0 if self.penalty is None else float(self.alpha)
-        share = float(self.l1_ratio) if self.penalty == "elasticnet" else float(self.penalty == "l1")
-        return Penalty(alpha * (1 - share), alpha * share)
+        return Penalty.named(self.penalty, self.alpha, self.l1_ratio)
 
     def _cost(self) -> None:
         return None
@@ -95,7 +93,7 @@ class SGD(LinearModel):
         penalty = self._penalty()
         return [
             "softmax" if self._is_multinomial() else self.loss,
-            getattr(self, "epsilon", None),
+            getattr(self, "quantile" if self.loss == "quantile" else "epsilon", None),
             penalty.curvature,
             penalty.threshold,
             bool(self.fit_intercept),

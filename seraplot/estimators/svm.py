@@ -10,10 +10,14 @@ from seraplot.estimators.parameters import explains_upper_c, one_of
 from seraplot.objectives.losses import Loss, classification_loss, regression_loss
 from seraplot.objectives.penalty import Penalty
 
+_PENALTIES = one_of(("l2", "l1", "elasticnet"))
+
 
 class _SVM(LinearModel):
     c: float
     C_: float
+    l1_ratio: float
+    penalty: str
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, checkpoint_id: str | None = None) -> Self:
         """Solve to a proven relative gap of `tol`, or warn with the gap that was reached.
@@ -33,7 +37,7 @@ class _SVM(LinearModel):
         return self._fit(X, y, sample_weight, checkpoint_id)
 
     def _penalty(self) -> Penalty:
-        return Penalty(1.0)
+        return Penalty.named(self.penalty, 1.0, self.l1_ratio)
 
     def _cost(self) -> float:
         return float(self.c)
@@ -46,8 +50,8 @@ class _SVM(LinearModel):
 class LinearSVC(LinearClassifier, _SVM):
     """A linear support vector classifier, solved to a proven gap.
 
-    It minimises `½‖w‖² + c Σ sᵢ L(yᵢ, w·xᵢ + b)`. The intercept is not penalised. More than two
-    classes are fitted one against the rest.
+    It minimises `penalty(w) + c Σ sᵢ L(yᵢ, w·xᵢ + b)`. The intercept is not penalised. More than two
+    classes are fitted one against the rest. A y of several columns of 0 and 1 is several labels.
 
     Parameters
     ----------
@@ -62,6 +66,10 @@ class LinearSVC(LinearClassifier, _SVM):
         With False, `b = 0`.
     loss : {"hinge", "squared_hinge"}
         `max(0, 1 − yf)` or its square.
+    penalty : {"l2", "l1", "elasticnet"}
+        `½‖w‖²`, `‖w‖₁`, or a mix of the two. L1 gives exact zeros.
+    l1_ratio : float
+        The share of L1 under "elasticnet".
     class_weight : dict or "balanced", optional
         Multiplies each row's weight by that of its class.
     warm_start : bool
@@ -93,7 +101,7 @@ class LinearSVC(LinearClassifier, _SVM):
         The names of the columns, if X was a data frame.
     """
 
-    _own_rules = {"loss": one_of(("hinge", "squared_hinge"))}
+    _own_rules = {"loss": one_of(("hinge", "squared_hinge")), "penalty": _PENALTIES}
 
     @explains_upper_c
     def __init__(
@@ -104,6 +112,8 @@ class LinearSVC(LinearClassifier, _SVM):
         fit_intercept: bool = True,
         *,
         loss: str = "hinge",
+        penalty: str = "l2",
+        l1_ratio: float = 0.15,
         class_weight: dict[Any, float] | str | None = None,
         warm_start: bool = False,
         device: str = "auto",
@@ -116,6 +126,8 @@ class LinearSVC(LinearClassifier, _SVM):
         self.tol = tol
         self.fit_intercept = fit_intercept
         self.loss = loss
+        self.penalty = penalty
+        self.l1_ratio = l1_ratio
         self.class_weight = class_weight
         self.warm_start = warm_start
         self.device = device
@@ -131,18 +143,23 @@ class LinearSVC(LinearClassifier, _SVM):
 class LinearSVR(LinearRegressor, _SVM):
     """A linear support vector regressor, solved to a proven gap.
 
-    It minimises `½‖w‖² + c Σ sᵢ L(yᵢ, w·xᵢ + b)`. The intercept is not penalised. The fitted
+    It minimises `penalty(w) + c Σ sᵢ L(yᵢ, w·xᵢ + b)`. The intercept is not penalised. The fitted
     attributes, and the parameters that are not listed here, are those of `LinearSVC`.
 
     Parameters
     ----------
     epsilon : float
-        Errors up to this size, in the unit of y, cost nothing.
-    loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}
-        `max(0, |y − f| − ε)` or its square.
+        Errors up to this size, in the unit of y, cost nothing. The pinball loss has no such tube.
+    loss : {"epsilon_insensitive", "squared_epsilon_insensitive", "quantile"}
+        `max(0, |y − f| − ε)`, its square, or the pinball loss `max(q (y − f), (q − 1)(y − f))`.
+    quantile : float
+        The q of the last, between 0 and 1: the share of the targets that fall below the prediction.
     """
 
-    _own_rules = {"loss": one_of(("epsilon_insensitive", "squared_epsilon_insensitive"))}
+    _own_rules = {
+        "loss": one_of(("epsilon_insensitive", "squared_epsilon_insensitive", "quantile")),
+        "penalty": _PENALTIES,
+    }
 
     @explains_upper_c
     def __init__(
@@ -154,6 +171,9 @@ class LinearSVR(LinearRegressor, _SVM):
         fit_intercept: bool = True,
         *,
         loss: str = "epsilon_insensitive",
+        quantile: float = 0.5,
+        penalty: str = "l2",
+        l1_ratio: float = 0.15,
         warm_start: bool = False,
         device: str = "auto",
         output_type: str = "array",
@@ -162,10 +182,13 @@ class LinearSVR(LinearRegressor, _SVM):
     ) -> None:
         self.c = c
         self.epsilon = epsilon
+        self.quantile = quantile
         self.max_iter = max_iter
         self.tol = tol
         self.fit_intercept = fit_intercept
         self.loss = loss
+        self.penalty = penalty
+        self.l1_ratio = l1_ratio
         self.warm_start = warm_start
         self.device = device
         self.output_type = output_type
@@ -173,4 +196,4 @@ class LinearSVR(LinearRegressor, _SVM):
         self.verbose = verbose
 
     def _loss(self) -> Loss:
-        return regression_loss(self.loss, self.epsilon)
+        return regression_loss(self.loss, self.epsilon, self.quantile)

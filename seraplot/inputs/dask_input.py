@@ -58,6 +58,21 @@ def cluster_client() -> Iterator[Any]:
         yield client
 
 
+def rows_in_memory(X: Any, rows: np.ndarray) -> Any:
+    """The numbered rows of an array or a frame."""
+    distinct, order = np.unique(rows, return_inverse=True)
+    if hasattr(X, "chunks"):
+        X = X.compute_chunk_sizes() if np.isnan(X.shape[0]) else X
+        return X[distinct].compute()[order]
+    starts = np.cumsum([0, *X.map_partitions(len).compute()])
+
+    def picked(frame: Any, partition_info: dict[str, int]) -> Any:
+        first = starts[partition_info["number"]]
+        return frame.iloc[distinct[(distinct >= first) & (distinct < first + len(frame))] - first]
+
+    return X.map_partitions(picked, meta=X._meta).compute().iloc[order]
+
+
 def whole_rows(X: Any) -> Any:
     """X with each row in one chunk."""
     if hasattr(X, "to_dask_array") and X.ndim == 1:  # a series, whose cells may be vectors

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
@@ -57,6 +57,7 @@ def training_data(
     on_upload: Callable[[], None],
     class_weight: Any = None,
     classes: np.ndarray | None = None,
+    weighs_classes: bool = True,
 ) -> Iterator[Training]:
     """The data set, with its backend active. Given `classes`, y may hold any subset of them.
 
@@ -70,7 +71,9 @@ def training_data(
             )
         classes = None
     factors = class_weight if isinstance(class_weight, dict) else None
-    read = functools.partial(read_table, classifies=classifies, class_weight=factors)
+    read = functools.partial(
+        read_table, classifies=classifies, class_weight=factors if weighs_classes else None
+    )
     with ExitStack() as stack:
         if dask_input.is_collection(X):
             chunks = dask_input.aligned_chunks(
@@ -87,17 +90,28 @@ def training_data(
             del table
         stack.enter_context(data.backend.active())
         stack.enter_context(memory.budget(data.workspace))
-        if isinstance(class_weight, str):
-            masses, xp = data.sum(class_masses, max(2, data.n_outputs)), data.backend.xp
-            data = data.derive(_scale_classes, xp.mean(masses) / masses)
+        if isinstance(class_weight, str) and weighs_classes:
+            data = class_weighted(data, cast(np.ndarray, classes), class_weight)
         is_multilabel = classifies and classes is None
         yield Training(
             data, np.arange(data.n_outputs) if is_multilabel else classes, data.is_single, is_multilabel
         )
 
 
+def class_weighted(data: Dataset, classes: np.ndarray, class_weight: Any) -> Dataset:
+    """With each row's weight times that of its class. "balanced" evens out those that have any."""
+    if isinstance(class_weight, dict):
+        factors = np.array([float(class_weight.get(label, 1.0)) for label in classes])
+    else:
+        masses = data.backend.to_host(data.sum(class_masses, len(classes)))
+        factors = masses[masses > 0].mean() / np.where(masses > 0, masses, np.inf)
+    return data.derive(_scale_classes, data.backend.asarray(factors))
+
+
 def _scale_classes(partition: Partition, factors: Array) -> Partition:
-    return replace(partition, weights=partition.weighted(partition.backend.xp.take(factors, partition.codes)))
+    return partition.with_same_rows(
+        weights=partition.weighted(partition.backend.xp.take(factors, partition.codes))
+    )
 
 
 def _summarise(table: Table) -> _Summary:

@@ -18,7 +18,7 @@ from seraplot.objectives.penalty import soft_threshold
 
 class Loss(ABC):
     classifies: bool
-    cap: float  # the largest size of a dual variable
+    cap: float  # the size of a dual variable at the end of its box
     is_quadratic = False
     # Whether a row has one loss of all its scores, so that the outputs share one objective.
     is_joint = False
@@ -253,6 +253,57 @@ class SquaredError(TubeLoss):
         return TubeLoss(smoothing=1.0 + parameter, cap=math.inf)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PinballLoss(Piecewise):
+    """`max(q r, (q − 1) r)` of the residual `r = t − f`: the absolute error, with its box off centre."""
+
+    quantile: float
+    smoothing: Any = 0.0
+    cap: float = 0.5  # half the box
+    classifies = False
+
+    @property
+    def has_kinks(self) -> bool:
+        return True
+
+    def residual_size(self, mean_loss: np.ndarray) -> np.ndarray:
+        return mean_loss / (
+            2 * (self.quantile * (1 - self.quantile)) ** 0.8 * 0.25**0.2
+        )  # as for normal noise
+
+    def violation(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.fused(_tube_violation)(f, t, 0.0)
+
+    def value(self, backend: Backend, f: Array, t: Array) -> Array:
+        return backend.fused(_quadratic)(self.dual(backend, f, t), t - f, self.smoothing)
+
+    def dual(self, backend: Backend, f: Array, t: Array) -> Array:
+        if self.is_sharp:
+            return backend.fused(_pinball_step)(f, t, self.quantile)
+        return self.projected(backend, (t - f) / self.smoothing, t)
+
+    def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
+        return backend.fused(_pinball_derivatives)(f, t, self.quantile, self.smoothing)
+
+    def conjugate(self, backend: Backend, u: Array, t: Array) -> Array:
+        return backend.fused(_quadratic)(u, t, self.smoothing)
+
+    def projected(self, backend: Backend, u: Array, t: Array) -> Array:
+        return backend.clip(u, self.quantile - 1.0, self.quantile)
+
+    def room(self, backend: Backend, u: Array) -> Array:
+        return backend.xp.minimum(self.quantile - u, u + (1.0 - self.quantile))
+
+    def dual_box(self, backend: Backend, t: Array, costs: Array) -> DualBox:
+        smoothing, costs = None if self.is_sharp else self.smoothing / costs, costs + 0.0 * t
+        return DualBox(
+            t=t, lo=(self.quantile - 1.0) * costs, hi=self.quantile * costs, epsilon=0.0, smoothing=smoothing
+        )
+
+    def smoothed(self, backend: Backend, width: Array) -> Loss:
+        return replace(self, smoothing=width)
+
+
 def classification_loss(name: str) -> Loss:
     return {
         "hinge": MarginLoss(smoothing=0.0, cap=1.0),
@@ -262,10 +313,11 @@ def classification_loss(name: str) -> Loss:
     }[name]
 
 
-def regression_loss(name: str, epsilon: float) -> Loss:
+def regression_loss(name: str, epsilon: float, quantile: float = 0.5) -> Loss:
     epsilon = float(epsilon)
     return {
         "squared_error": SquaredError(),
+        "quantile": PinballLoss(quantile=float(quantile)),
         "huber": TubeLoss(smoothing=1.0, cap=epsilon),
         "epsilon_insensitive": TubeLoss(epsilon=epsilon, smoothing=0.0, cap=1.0),
         "squared_epsilon_insensitive": TubeLoss(epsilon=epsilon, smoothing=0.5, cap=math.inf),
@@ -340,7 +392,7 @@ def _margin_derivatives(
 ) -> tuple[Array, Array]:
     free = (margin - t * f) / smoothing
     a = backend.clip(free, 0.0, cap)
-    return t * a, backend.floats(a == free) / smoothing
+    return t * a, backend.xp.astype(a == free, a.dtype) / smoothing
 
 
 def _tube_violation(backend: Backend, f: Array, t: Array, epsilon: Any) -> Array:
@@ -362,4 +414,16 @@ def _tube_derivatives(
     residual = t - f
     free = (backend.xp.abs(residual) - epsilon) / smoothing
     a = backend.clip(free, 0.0, cap)
-    return backend.xp.copysign(a, residual), backend.floats(a == free) / smoothing
+    return backend.xp.copysign(a, residual), backend.xp.astype(a == free, a.dtype) / smoothing
+
+
+def _pinball_step(backend: Backend, f: Array, t: Array, quantile: float) -> Array:
+    return quantile - backend.floats(t < f)
+
+
+def _pinball_derivatives(
+    backend: Backend, f: Array, t: Array, quantile: float, smoothing: Any
+) -> tuple[Array, Array]:
+    free = (t - f) / smoothing
+    u = backend.clip(free, quantile - 1.0, quantile)
+    return u, backend.floats(u == free) / smoothing

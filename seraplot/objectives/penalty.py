@@ -18,6 +18,13 @@ class Penalty:
     curvature: float
     threshold: float = 0.0
 
+    @classmethod
+    def named(cls, name: str | None, strength: float, l1_ratio: float) -> "Penalty":
+        """From an estimator's parameters."""
+        strength = 0.0 if name is None else float(strength)
+        share = float(l1_ratio) if name == "elasticnet" else float(name == "l1")
+        return cls(strength * (1 - share), strength * share)
+
     @property
     def is_smooth(self) -> bool:
         return not self.threshold

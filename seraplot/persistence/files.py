@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import psutil
@@ -36,6 +36,14 @@ _NAME_OFFSET = 30  # of the first member's name, in any ZIP file
 class Record:
     document: dict[str, Any]
     arrays: dict[str, np.ndarray]
+
+
+def save(target: str | os.PathLike[str] | BinaryIO, record: Record) -> None:
+    """To a path or to an open file."""
+    if hasattr(target, "write"):
+        write_to(cast(BinaryIO, target), record)
+    else:
+        write(Path(target), record)
 
 
 def write(path: Path, record: Record, temporary: Path | None = None) -> None:

@@ -38,10 +38,10 @@ def _from_version_1(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> 
 
 
 def _from_version_2(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Contents:
-    """Every classifier was one against the rest, and a checkpoint of one must not resume as a softmax."""
-    if "checkpoint" in document and document["estimator"] == "SGDClassifier":
+    """A checkpoint must not resume under another value of a parameter that it did not have."""
+    if "checkpoint" in document:
         checkpoint = document["checkpoint"]
-        identity = checkpoint["identity"] | {"multi_class": "ovr"}
+        identity = {"multi_class": "ovr", "penalty": "l2"} | checkpoint["identity"]
         document = document | {"checkpoint": checkpoint | {"identity": identity}}
     return document, arrays
 

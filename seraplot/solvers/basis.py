@@ -16,7 +16,8 @@ _AFFORDABLE_PASSES = 10
 _FEW_AXES, _MOST_AXES = 128, 4096
 # With fewer rows than this for each column, all the axes would cost a trial as much as its pass does.
 _TALL_ROWS = 4
-_ROWS_PER_AXIS = 8
+# The covariance is of as many rows as half a pass pays for, between these many for each column.
+_ROWS_PER_AXIS = 8, 100
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def principal_axes(problem: Problem) -> Basis:
     # Where L1 holds many coefficients at zero, the inverse of the whole covariance misleads the others.
     is_diagonal = problem.penalty.threshold > problem.penalty.curvature
     if p <= most and (_TALL_ROWS * p <= n or p <= _FEW_AXES) and not is_diagonal:
-        rows = max(_ROWS_PER_AXIS * p, pass_work / p**2 * (8 if problem.loss.is_quadratic else 0.5))
+        rows = min(max(0.5 * pass_work / p**2, _ROWS_PER_AXIS[0] * p), _ROWS_PER_AXIS[1] * p)
         request = Request(
             cost=1 / problem.constant.weight,
             is_centred=problem.fit_intercept,

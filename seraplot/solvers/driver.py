@@ -16,6 +16,8 @@ _DEEPEST_CUT = 2e-5
 # A method makes headway by cutting the gap to this share. Less is asked of the last in a plan.
 _HEADWAY, _LAST_HEADWAY = 0.5, 0.99
 _MOST_PATIENCE = 25 * STEP_PASSES
+# After a warm start, scores are taken to be this share of a typical residual from their final values.
+_WARM_WIDTH = 0.2
 # A gap within this many times its round-off cannot be expected to fall.
 _ROUND_OFF_MARGIN = 8
 
@@ -30,8 +32,8 @@ class Status(Enum):
 class Driver:
     """Minimises `problem` to a relative gap of `tol`, or as far as round-off allows if that is 0."""
 
-    def __init__(self, problem: Problem, plan: Plan, tol: float) -> None:
-        self.problem, self.plan, self.tol = problem, plan, tol
+    def __init__(self, problem: Problem, plan: Plan, tol: float, keeps_duals: bool = False) -> None:
+        self.problem, self.plan, self.tol, self._keeps_duals = problem, plan, tol, keeps_duals
         self._holds_all = problem.data.n_outputs <= problem.data.held_outputs
         self._wholes: dict[bool, Problem] = {}  # keyed by whether it is widened
         self._problems: dict[tuple[int, ...], Problem] = {}
@@ -66,6 +68,14 @@ class Driver:
             waited=zeros,
         )
         return Run(groups=[group])
+
+    def warm(self, model: Model | None, state: State | None = None) -> Run:
+        """From the solution of a problem like this one, if there is any."""
+        run = self.start(model)
+        if model is None or (group := run.groups[0]).stage != self.first_warm_stage:
+            return run
+        width = _WARM_WIDTH * self.problem.residual_size(group.objective)
+        return Run(groups=[replace(group, state={"width": width} | (state or {}))])
 
     def resumed(self, run: Run) -> Run:
         """A stored run, with its round-off judged as finely as this `tol` needs."""
@@ -182,6 +192,8 @@ class Driver:
                 np.where(is_higher, offered.value, bound.value),
                 np.where(is_higher, offered.dual_norm, bound.dual_norm),
             )
+            if self._keeps_duals and is_higher.all():
+                group = replace(group, duals=step.duals)
         best = choose(problem.backend, is_better, known.model, group.best)
         group = replace(
             group, model=known.model, value=known.objective, scores=known.scores, state=step.state

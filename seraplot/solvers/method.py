@@ -37,6 +37,7 @@ class Progress:
     value: np.ndarray  # the objective of `model`
     state: State
     scores: RowState | None = field(default=None, repr=False)  # of `model`, if they are at hand
+    duals: Duals | None = field(default=None, repr=False)  # that gave the bound, if the driver keeps them
 
     @property
     def best_scores(self) -> RowState | None:

@@ -1,5 +1,6 @@
 """The mean and the scatter matrix of weighted rows. Weighted by curvature, they are the Hessian."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -83,7 +84,10 @@ def with_heavy_block(
 
 
 def of_rows(partition: Partition, request: Request) -> Moments:
-    return measure(partition, partition.row_weights()[None, :], request)
+    """Of variants, a row counts for the most that it does in any."""
+    weights = partition.backend.xp.reshape(partition.row_weights(), (-1, partition.n_rows))
+    weights = partition.backend.xp.max(weights, axis=0, keepdims=True) if partition.has_variants else weights
+    return measure(partition, weights, request)
 
 
 def heavy_columns(backend: Backend, scatter: Array) -> Array | None:
@@ -159,7 +163,8 @@ def _full(partition: Partition, weights: Array, request: Request) -> Moments:
         if not (count := rows.shape[0]):
             return Moments(backend.zeros(1), backend.zeros((1, p)), backend.zeros((1, p, p)))
         pieces = spans(count, math.ceil(count * p / most_entries))
-        return merged(backend, [of_sample(output, rows[a:b], own[a:b]) for a, b in pieces])
+        samples = (of_sample(output, rows[a:b], own[a:b]) for a, b in pieces)
+        return functools.reduce(lambda first, second: merged(backend, [first, second]), samples)
 
     outputs = range(weights.shape[0])
     is_slow = min(quota, partition.n_rows) * p * p > 2**22

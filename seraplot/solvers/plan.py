@@ -10,6 +10,7 @@ from seraplot.backend.memory import workspace
 from seraplot.objectives.losses import Piecewise
 from seraplot.solvers.driver import Driver
 from seraplot.solvers.method import Method, Plan, Progress, State
+from seraplot.solvers.methods.column_set import ColumnSet, suits_column_set
 from seraplot.solvers.methods.gathering import LEAST_ROWS, gatherable_rows, working_rows
 from seraplot.solvers.methods.interior import Interior, fits_interior, system_size
 from seraplot.solvers.methods.lists import TALL_ROWS
@@ -46,6 +47,8 @@ _SMOOTH_ROWS = 20
 _NEWTON_STEPS, _SOFTMAX_STEPS, _STEP_TRIALS = 5, 2, 5
 # Over so few rows, one interior point beats several rounds of a stack. Keyed by Backend.accelerated.
 _ONE_SOLVE_ROWS = {False: 300, True: 2000}
+# Under L1, quasi-Newton trials come first on up to so many entries.
+_LIGHT_ENTRIES = 2**22
 # So many outputs are many.
 _MANY = 4
 # A stack's lists are short at so many entries, where calls dominate, or at these shares of all rows.
@@ -53,11 +56,12 @@ _DENSE_ENTRIES, _SPARSE_ENTRIES, _DENSE_SHARE, _SPARSE_SHARE = 2**19, 2**17, 1 /
 
 
 class Role(Enum):
-    """What the rows of a problem are."""
+    """What part of the data a problem holds."""
 
     WHOLE = "whole"
     SAMPLE = "sample"
     WORKING_SET = "working set"
+    COLUMN_SET = "column set"
 
 
 def plan_for(
@@ -71,13 +75,19 @@ def plan_for(
         first = PlainMinibatch(sgd, hands_over=has_tol)
     elif sgd:  # later epochs only pay under L1, where they clear the support for Newton's active set
         first = Minibatch(sgd, epochs=4 if it.is_wide_l1 else 1)
+    column_set = ColumnSet(functools.partial(solve_part, Role.COLUMN_SET))
     is_textbook = isinstance(first, PlainMinibatch)
     if problem.loss.is_joint:
-        return [first] * is_textbook + [QuasiNewton(_most_trials(problem)), SoftmaxNewton()]
+        return (
+            [first] * is_textbook
+            + [column_set] * it.suits_column_set
+            + [QuasiNewton(_most_trials(problem)), SoftmaxNewton()]
+        )
     table: list[tuple[Method, bool]] = [
         (first, is_textbook or ((bool(sgd) or it.is_sampled) and not it.shares_work)),
         (NormalEquations(), it.suits_normal_equations),
         (Stacked(), it.suits_stack),
+        (column_set, it.suits_column_set),
         (QuasiNewton(_most_trials(problem)), it.suits_quasi_newton),
         (subsample, it.suits_stack and it.is_sampled),  # for the classes that are not rare
         (WorkingSet(functools.partial(solve_part, Role.WORKING_SET)), it.suits_working_set),
@@ -137,13 +147,33 @@ class _Traits:
         )
 
         self.is_sampled = self.suits_working_set and working_rows(problem) < n
-        has_many = data.n_outputs >= _MANY and role is Role.WHOLE
+        has_all_rows = role in (Role.WHOLE, Role.COLUMN_SET)
+        has_many = data.n_outputs >= _MANY and has_all_rows
+        # On many rows an epoch saves passes, and then a few Hessians cost less than the trials that remain.
+        is_light_l1 = not penalty.is_smooth and (self.is_wide_l1 or data.stored <= _LIGHT_ENTRIES)
         is_one_solve = self.suits_interior and n <= _ONE_SOLVE_ROWS[on_gpu]
         self.suits_stack = has_many and not is_one_solve and _has_short_lists(problem)
-        self.suits_normal_equations = data.n_outputs > 1 and suits_normal_equations(problem)
-        self.suits_quasi_newton = has_many and not loss.has_kinks and not self.suits_normal_equations
+        self.suits_normal_equations = (
+            data.n_outputs > 1 or not penalty.is_smooth
+        ) and suits_normal_equations(problem)
+        self.suits_quasi_newton = (
+            (has_many or (has_all_rows and is_light_l1))
+            and not loss.has_kinks
+            and not self.suits_normal_equations
+        )
         # An epoch or a sample costs these as much as the steps that it would save them.
-        self.shares_work = self.suits_stack or self.suits_quasi_newton or self.suits_normal_equations
+        self.suits_column_set = (
+            role is Role.WHOLE
+            and penalty.threshold > penalty.curvature
+            and not loss.has_kinks
+            and suits_column_set(data)
+        )
+        self.shares_work = (
+            self.suits_column_set
+            or self.suits_stack
+            or self.suits_quasi_newton
+            or self.suits_normal_equations
+        )
 
 
 def _has_short_lists(problem: Problem) -> bool:
@@ -166,16 +196,33 @@ def _most_trials(problem: Problem) -> float:
     data, n, p = problem.data, problem.data.n_rows, problem.data.n_columns
     if problem.loss.is_joint:
         return _SOFTMAX_STEPS * (_STEP_TRIALS + hessian_passes(data)) if has_exact_hessian(data) else math.inf
-    if data.accelerated or data.is_sparse or p > _NEWTON_COLUMNS:  # where each output's Hessian is dear
+    if (
+        (data.accelerated and data.n_outputs > 1)
+        or p > _NEWTON_COLUMNS
+        or not suits_full_hessian(data, problem.penalty)
+    ):  # where each output's Hessian is dear
         return math.inf
     return _NEWTON_STEPS * (_STEP_TRIALS + min(1, hessian_rows(data) / n) * p * p / (8 * p + 400))
+
+
+def plan_for_variants(problem: Problem) -> Plan:
+    """The methods that can take outputs which weigh the rows each in their own way. It may be empty."""
+    if problem.loss.is_quadratic and not problem.fit_intercept and suits_normal_equations(problem):
+        return [NormalEquations()]
+    is_wide_l1 = problem.penalty.threshold > problem.penalty.curvature and suits_column_set(problem.data)
+    return [] if problem.loss.has_kinks or is_wide_l1 else [QuasiNewton(_most_trials(problem))]
 
 
 def solve_part(
     role: Role, problem: Problem, model: Model | None, state: State, tol: float, passes: float
 ) -> tuple[Progress, float]:
     """Iterate until the run ends, or has taken this many passes."""
-    driver = Driver(problem, plan_for(problem, role=role), tol)
+    driver = Driver(
+        problem,
+        plan_for(problem, role=role),
+        tol,
+        keeps_duals=role is Role.COLUMN_SET and problem.n_objectives == 1,
+    )
     run = driver.start(model, state)
     for run in driver.iterations(run):  # noqa: B020
         # A sample needs no proof, so one iteration over all its rows will do.

@@ -22,8 +22,9 @@ EPS = {True: 2.0**-24, False: 2.0**-52}  # keyed by single precision
 THREADED_ENTRIES = 2**18
 # An objective below this share of the constant model's counts as that share. Keyed by single precision.
 FLOOR = {True: 1e-4, False: 1e-6}
-# Float32 steers well enough for a gap of this much, up to this `c·‖x‖²`.
-ROUGH_GOAL, _ROUGH_STIFFNESS = 1e-5, 1e5
+# Float32 steers well enough for a gap of this much, up to this `c·‖x‖²`. Without a ridge the gap is linear in
+# the gradient's round-off, and not quadratic.
+ROUGH_GOAL, _ROUGH_L1_GOAL, _ROUGH_STIFFNESS = 1e-5, 3e-4, 1e5
 
 
 @dataclass(frozen=True)
@@ -137,13 +138,15 @@ class Problem:
     @property
     def stiffness(self) -> float:
         """`c·‖x‖²` of a typical row, beside `‖w‖² / 2`."""
-        return self.total_cost / self.data.n_rows * self.row_length**2 / (self.penalty.curvature + TINY)
+        return self.total_cost / self.data.n_rows * self.row_length**2 / (self.penalty.strength + TINY)
 
     def rough_data(self, goal: np.ndarray) -> Dataset:
         """The rows in float32, whose products are twice as fast, if that can steer a classifier to `goal`."""
         data = self.data
         is_mild = (
-            self.stiffness < _ROUGH_STIFFNESS and 1e-6 < self.row_length < 1e6 and goal.min() >= ROUGH_GOAL
+            self.stiffness < _ROUGH_STIFFNESS
+            and 1e-6 < self.row_length < 1e6
+            and goal.min() >= (ROUGH_GOAL if self.penalty.is_ridge else _ROUGH_L1_GOAL)
         )
         is_small = data.is_resident and data.nbytes < row_budget(0)
         return (
@@ -167,7 +170,7 @@ class Problem:
         return constant.intercept, self.cost * constant.loss
 
     def simplest(self, model: Model) -> Model:
-        """The softmax is flat along a move of all classes alike, and L1 alone is least at a median of zero."""
+        """The softmax is flat along a move of all classes alike, and L1 is least at a median of zero."""
         if not self.loss.is_joint or self.penalty.is_smooth or self.penalty.is_strongly_convex:
             return model
         return Model(model.w - self.backend.xp.sort(model.w, axis=0)[(model.w.shape[0] - 1) // 2, :], model.b)

@@ -15,7 +15,7 @@ import seraplot as sp
 @pytest.mark.parametrize(
     ("kind", "name", "message"),
     [(kind, "C", "lower case") for kind in SVMS]
-    + [(sp.LinearSVC, "penalty", "no parameter 'penalty'"), (sp.SGDClassifier, "c", "no parameter 'c'")]
+    + [(sp.LinearSVC, "quantile", "no parameter 'quantile'"), (sp.SGDClassifier, "c", "no parameter 'c'")]
     + [(sp.LinearSVR, "alpha", "no parameter 'alpha'"), (sp.SGDRegressor, "class_weight", "no parameter")],
 )
 def test_parameter_of_another_model_is_not_ignored(kind, name, message):

@@ -23,7 +23,7 @@ def case(request, place):
 
     return (
         name,
-        classification_loss(name) if classifies else regression_loss(name, EPSILON),
+        classification_loss(name) if classifies else regression_loss(name, EPSILON, EPSILON),
         call,
         backend,
         f,

@@ -67,8 +67,8 @@ def may_share(data: Dataset) -> bool:
 def list_bytes(data: Dataset, rows: Any) -> Any:
     """Of lists of so many rows."""
     copied = (8 if data.is_sparse else 4) * data.stored / data.n_rows
-    copied = np.where(rows > TALL_ROWS * data.n_columns, _INTERIOR_BYTES * data.n_columns, copied)
-    return rows * (_VECTOR_BYTES + copied * np.logical_not((rows >= data.n_rows) & may_share(data)))
+    own = np.where(rows > TALL_ROWS * data.n_columns, _INTERIOR_BYTES * data.n_columns, copied)
+    return rows * (_VECTOR_BYTES + own * np.logical_not((rows >= data.n_rows) & may_share(data)))
 
 
 def solved(

@@ -1,6 +1,7 @@
-"""The squared error under a smooth penalty, solved outright. All targets share one Gram matrix.
+"""The squared error, solved outright. All targets share one Gram matrix.
 
-That is the columns' matrix, or where the rows are fewer, theirs: `w = Xᵀ (X Xᵀ + λ)⁻¹ t`.
+That is the columns' matrix, on which L1 takes an active set, or under a ridge on fewer rows, theirs:
+ `w = Xᵀ (X Xᵀ + λ)⁻¹ t`.
 """
 
 import numpy as np
@@ -10,10 +11,11 @@ from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import workspace
 from seraplot.data.partition import Partition
 from seraplot.solvers.duals import Implied
+from seraplot.solvers.lasso import exact_lasso_step
 from seraplot.solvers.method import Method, Progress, Step
 from seraplot.solvers.methods.resident import resident_partition
 from seraplot.solvers.moments import Moments
-from seraplot.solvers.preconditioner import Preconditioner
+from seraplot.solvers.preconditioner import LASSO_COLUMNS, Preconditioner, suits_full_hessian
 from seraplot.solvers.problem import Model, Problem
 
 # A Gram matrix may take the multiplications of this many passes for all targets. Sparse ones are slow.
@@ -28,11 +30,8 @@ class NormalEquations(Method):
         return [np.arange(problem.n_objectives)]
 
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
-        data, backend = problem.data, problem.backend
-        level, mean = backend.asarray(problem.constant.intercept), backend.zeros(data.n_columns)
-        if problem.fit_intercept:
-            mean = data.sum(_row_sum) / problem.constant.weight
-        w = (_over_rows if _is_wide(problem) else _over_columns)(problem, mean, level)
+        level, mean = problem.backend.asarray(problem.constant.intercept), mean_row(problem)
+        w = _over_rows(problem, mean, level) if _is_wide(problem) else _over_columns(problem, mean)
         problem.work.passes += 2
         model = Model(w, level - w @ mean)
         return Step(model, {"is_done": True}, duals=Implied(model))
@@ -49,7 +48,13 @@ def suits_normal_equations(problem: Problem) -> bool:
     is_affordable = (
         n * p + size**2
     ) * size <= _AFFORDABLE_PASSES * pass_work and 48 * size**2 + 24 * copied <= workspace()
-    return problem.loss.is_quadratic and problem.penalty.is_smooth and is_affordable
+    return (
+        problem.loss.is_quadratic and is_affordable and (problem.penalty.is_smooth or _suits_lasso(problem))
+    )
+
+
+def _suits_lasso(problem: Problem) -> bool:
+    return problem.data.n_columns <= LASSO_COLUMNS and suits_full_hessian(problem.data, problem.penalty)
 
 
 def _is_wide(problem: Problem) -> bool:
@@ -57,15 +62,31 @@ def _is_wide(problem: Problem) -> bool:
     return data.n_rows < data.n_columns and data.is_resident and problem.penalty.is_ridge
 
 
-def _over_columns(problem: Problem, mean: Array, level: Array) -> Array:
-    scatter, v, total = problem.data.sum(_sums, mean, level)
-    found = Moments(
-        problem.backend.zeros(1) + problem.total_cost, mean[None, :], problem.cost * scatter[None, ...]
+def mean_row(problem: Problem) -> Array:
+    """Zero without an intercept."""
+    if not problem.fit_intercept:
+        return problem.backend.zeros(problem.data.n_columns)
+    return problem.data.sum(_row_sum) / problem.constant.weight
+
+
+def normal_sums(problem: Problem, mean: Array, is_rough: bool) -> tuple[Array, Array]:
+    """Weighted products of the centred columns: with each other (1, p, p), and with the targets (K, p)."""
+    scatter, v, total = problem.data.sum(
+        _sums, mean, problem.backend.asarray(problem.constant.intercept), is_rough
     )
+    return scatter, v - total[:, None] * mean
+
+
+def _over_columns(problem: Problem, mean: Array) -> Array:
+    scatter, v = normal_sums(problem, mean, is_rough=True)
+    found = Moments(problem.backend.zeros(1) + problem.total_cost, mean[None, :], problem.cost * scatter)
     inverse = Preconditioner(
         problem.data, found, problem.penalty, problem.fit_intercept, problem.penalty.curvature
     )
-    return inverse.solve(problem.cost * inverse.centred(v, total))
+    descent = problem.cost * v
+    if problem.penalty.is_smooth:
+        return inverse.solve(descent)
+    return exact_lasso_step(inverse, -descent, 0.0 * descent, problem.penalty.threshold)
 
 
 def _over_rows(problem: Problem, mean: Array, level: Array) -> Array:
@@ -81,14 +102,16 @@ def _row_sum(partition: Partition) -> Array:
     return partition.source.rmatvec(partition.row_weights()[None, :])[0, :]
 
 
-def _sums(partition: Partition, mean: Array, level: Array) -> tuple[Array, Array, Array]:
-    """The scatter matrix, and `Xᵀr` and `Σr` of the constant model's weighted residuals."""
+def _sums(partition: Partition, mean: Array, level: Array, is_rough: bool) -> tuple[Array, Array, Array]:
+    """The scatter matrix or each variant's, and `Xᵀr` and `Σr` of the constant model's residuals."""
 
     def sums(X: Matrix, rows: slice) -> tuple[Array, Array, Array]:
         residuals = partition.weighted(partition.targets(rows, is_packed=False) - level[:, None], rows)
-        scatter = X.scatter(
-            None if partition.weights is None else partition.weights[rows], mean, is_rough=True
-        )
+        if partition.has_variants:  # which have few rows, and no intercept
+            scatter = (X.dense().T * partition.weights[:, None, rows]) @ X.dense()
+        else:
+            weights = None if partition.weights is None else partition.weights[rows]
+            scatter = X.scatter(weights, mean, is_rough)[None, ...]
         return scatter, X.rmatvec(residuals), partition.backend.xp.sum(residuals, axis=1)
 
     return partition.sum_over_chunks(sums)

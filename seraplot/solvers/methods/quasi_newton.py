@@ -6,6 +6,7 @@ Each objective has its own pairs and step, and one whose trial fails stays put w
 """
 
 import math
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -189,7 +190,7 @@ class _Search:
         if is_measured:
             weight = curved[1][:, None]
             self.mean = curved[0] * (float(problem.fit_intercept) / (weight + 1e-30))
-            self.weight = xp.maximum(weight, 1e-3 / self.data.n_rows)
+            self.weight = xp.maximum(weight, (1e-3 / self.data.n_rows) * curved[2][:, None])
         gradient = xp.concat(
             [self.penalty.gradient(w) - v, total[:, None] * -float(problem.fit_intercept)], axis=1
         )
@@ -217,21 +218,23 @@ _ARRAYS = ("x", "gradient", "weight", "mean")
 def _sums(
     partition: Partition, loss: Loss, model: Model, share: float, is_measured: bool
 ) -> tuple[Array, ...]:
-    """Means of the losses, of `Xᵀu` and of u, and if asked the same two of the curvatures."""
+    """Means of the losses, of `Xᵀu` and of u. If asked, the same two of the curvatures, and the weight."""
     backend, xp, dtype = partition.backend, partition.backend.xp, model.w.dtype
-    weights = xp.astype(partition.row_weights(share), dtype)
+
+    total = backend.dots if partition.has_variants else operator.matmul
 
     def sums(X: Matrix, rows: slice) -> tuple[Array, ...]:
         f, t = X.rough_scores(model.w), partition.targets(rows, dtype)
         f += model.b[:, None]
         values, u = loss.value_and_dual(backend, f, t)
         terms = [u, xp.astype(loss.curvature(backend, f, t, u), dtype, copy=False)] if is_measured else [u]
-        found = [backend.floats(values @ weights[rows])]
+        weights = xp.astype(partition.row_weights(share, rows), dtype)
+        found = [backend.floats(total(values, weights))]
         del f, t, values, u
         for own in terms:
-            found.append(own @ weights[rows])
-            own *= weights[rows]
+            found.append(total(own, weights))
+            own *= weights
             found.insert(-1, X.rough_rmatvec(own))
-        return tuple(found)
+        return *found, *[xp.reshape(xp.sum(weights, axis=-1, keepdims=True), (-1,))] * is_measured
 
     return partition.sum_over_chunks(sums, 4 * xp.finfo(dtype).bits // 8)

@@ -118,7 +118,7 @@ def most_rows(problem: Problem) -> float:
 
 
 def _takes_all(problem: Problem) -> bool:
-    """Whether a list that grows too long becomes all the rows. Tall or smooth problems have better methods."""
+    """Whether a list that grows too long becomes all the rows. A smooth loss has better methods."""
     return problem.loss.has_kinks and may_share(problem.data)
 
 

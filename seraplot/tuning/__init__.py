@@ -1,0 +1,1 @@
+"""Cross-validation of the regularisation, on data that is read once."""
