@@ -79,9 +79,7 @@ class PathFits:
     def solve(self, values: list[float]) -> list[list[Solution]]:
         """For each value, each fold's solution."""
         data, found = self._problems[0].data, []
-        together = (
-            self._together(values) if self.is_together else [[None] * len(self._problems)] * len(values)
-        )
+        together = self._together(values) if self.is_together else None
         is_threaded = data.is_resident and THREADED_ENTRIES <= data.stored * data.n_outputs <= _THREADED_FOLDS
         for i, value in enumerate(values):
             tasks = [

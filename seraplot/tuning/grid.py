@@ -57,7 +57,8 @@ def has_fallen(scores: np.ndarray) -> bool:
     errors = falls.std(axis=1, ddof=1) / math.sqrt(scores.shape[1])
     # Before the model has learnt anything, a dip says nothing of what smaller columns will bring.
     has_risen = best > 0 and means[best] > means[0]
-    return bool(has_risen and (falls.mean(axis=1) > _FALLEN_ERRORS * errors).all() and means[-1] <= means[-2])
+    is_rising = means[-1] - means[-2] > errors[-1]
+    return bool(has_risen and not is_rising and (falls.mean(axis=1) > _FALLEN_ERRORS * errors).all())
 
 
 def extension(values: list[float], scores: np.ndarray, planned: int) -> tuple[int, float] | None:

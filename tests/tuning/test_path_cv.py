@@ -161,8 +161,8 @@ def test_own_grid_reaches_a_small_column_and_grows_past_its_end():
 
 
 def test_own_grid_leaves_out_the_weak_end_once_scores_fall(monkeypatch):
-    X, y = problem(sp.SGDRegressor, 100, 200, noise=1)
-    X, y, model = X * np.r_[1e-3, np.ones(199)], y + 2 * X[:, 1], sp.SGDRegressor(penalty="l1")
+    X, y = problem(sp.SGDRegressor, 200, 150, noise=3)
+    X, y, model = X * np.r_[1e-3, np.ones(149)], y + 4 * X[:, 1], sp.SGDRegressor(penalty="l1")
     search = sp.PathCV(model).fit(X, y)
     monkeypatch.setattr(grid, "has_fallen", lambda scores: False)
     whole = sp.PathCV(model).fit(X, y)
