@@ -29,6 +29,8 @@ from seraplot.tuning.scores import ByScorer, InPlace, own_metrics
 
 # So many coefficients are followed along the path.
 _FOLLOWED = 2000
+# On a CPU a free grid looks at its scores at least this often, to see whether they have fallen.
+_WATCHED_VALUES = 4
 
 
 class Sweep:
@@ -137,7 +139,10 @@ class Sweep:
         if scores is not None and grid.has_fallen(scores):
             return None
         if left := [value for value in self.planned if value not in done]:
-            return len(done), left[: self.fits.block_size()]
+            is_watched = is_free and not self.data.accelerated
+            return len(done), left[
+                : min(self.fits.block_size(), _WATCHED_VALUES if is_watched else len(left))
+            ]
         more = None if scores is None else grid.extension(done, scores, len(self.planned))
         return (more[0], [more[1]]) if more and 1 / MAX_MAGNITUDE <= more[1] <= MAX_MAGNITUDE else None
 
