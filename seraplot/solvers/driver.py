@@ -9,7 +9,7 @@ import numpy as np
 from seraplot.solvers.certificate import Bound, certify, round_off
 from seraplot.solvers.groups import Group, Run
 from seraplot.solvers.method import STEP_PASSES, Plan, State
-from seraplot.solvers.problem import THREADED_ENTRIES, Model, Problem, choose, constant_model
+from seraplot.solvers.problem import EPS, THREADED_ENTRIES, Model, Problem, choose, constant_model
 
 # One iteration aims to cut the gap by no more than this, so that a tight tol still shows progress.
 _DEEPEST_CUT = 2e-5
@@ -216,7 +216,9 @@ class Driver:
         negligible = 0.1 * np.maximum(self.tol * problem.scale(group.objective), left / _ROUND_OFF_MARGIN)
         error = round_off(problem, group.best, group.objective, bound.dual_norm, negligible)
         # No true bound is above an objective. One that is has lost its digits, and proves nothing.
-        is_true = left >= -_ROUND_OFF_MARGIN * error
+        # The two are sums over the rows, perhaps in different orders.
+        summing = EPS[False] * problem.data.n_rows**0.5 * group.objective
+        is_true = left >= -_ROUND_OFF_MARGIN * (error + summing)
         return replace(
             group, round_off=error, bound=Bound(np.where(is_true, bound.value, 0.0), bound.dual_norm)
         )

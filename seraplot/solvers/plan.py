@@ -13,7 +13,7 @@ from seraplot.solvers.method import Method, Plan, Progress, State
 from seraplot.solvers.methods.column_set import ColumnSet, suits_column_set
 from seraplot.solvers.methods.gathering import LEAST_ROWS, gatherable_rows, working_rows
 from seraplot.solvers.methods.interior import Interior, fits_interior, system_size
-from seraplot.solvers.methods.lists import TALL_ROWS
+from seraplot.solvers.methods.lists import TALL_ROWS, list_bytes, stack_bytes
 from seraplot.solvers.methods.minibatch import Minibatch, PlainMinibatch
 from seraplot.solvers.methods.newton import Newton
 from seraplot.solvers.methods.normal_equations import NormalEquations, suits_normal_equations
@@ -161,13 +161,13 @@ class _Traits:
             and not loss.has_kinks
             and not self.suits_normal_equations
         )
-        # An epoch or a sample costs these as much as the steps that it would save them.
         self.suits_column_set = (
             role is Role.WHOLE
             and penalty.threshold > penalty.curvature
             and not loss.has_kinks
             and suits_column_set(data)
         )
+        # An epoch or a sample costs these as much as the steps that it would save them.
         self.shares_work = (
             self.suits_column_set
             or self.suits_stack
@@ -181,14 +181,14 @@ def _has_short_lists(problem: Problem) -> bool:
     if not (isinstance(loss, Piecewise) and loss.classifies and problem.penalty.is_ridge and data.is_local):
         return False
     rows, p = float(np.median(first_rows(problem))), data.n_columns
-    if data.accelerated and loss.is_sharp:  # every other way takes calls for each class
-        is_short = True
-    elif data.is_sparse:
+    if data.accelerated and loss.is_sharp:  # other ways take calls for each class, and this for each batch
+        is_short = rows <= TALL_ROWS * p or data.n_outputs * list_bytes(data, rows) <= 2 * stack_bytes(data)
+        return bool(is_short and suits_list(problem).mean() >= 0.5)
+    if data.is_sparse:
         is_short = rows * data.stored / data.n_rows <= _SPARSE_ENTRIES or rows <= _SPARSE_SHARE * data.n_rows
     else:
         is_short = rows <= max(min(TALL_ROWS * p, _DENSE_ENTRIES / p), _DENSE_SHARE * data.n_rows)
-    has_room = data.accelerated and loss.is_sharp or 1.5 * rows <= most_rows(problem)
-    return bool(is_short and has_room and suits_list(problem).mean() >= 0.5)
+    return bool(is_short and 1.5 * rows <= most_rows(problem) and suits_list(problem).mean() >= 0.5)
 
 
 def _most_trials(problem: Problem) -> float:
