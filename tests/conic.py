@@ -49,7 +49,10 @@ class Judge:
         cost, self.l2, self.l1 = strengths(model, weights)
         kept = weights > 0
         self.A, self.t, self.costs = A[kept], t[kept], cost * weights[kept]
-        self.loss, self.epsilon = model.loss, getattr(model, "epsilon", None)
+        self.loss, self.epsilon = (
+            model.loss,
+            getattr(model, "quantile" if model.loss == "quantile" else "epsilon", None),
+        )
         # But for the logistic, a loss is a sum of sides: 0, then z² / 2q, then linear with slope `cap`.
         self.q, self.cap, tube = {
             "hinge": (0, 1, None),
@@ -58,6 +61,7 @@ class Judge:
             "log_loss": (None, None, None),
             "squared_error": (1, np.inf, 0),
             "huber": (1, self.epsilon, 0),
+            "quantile": (0, 1, 0),
             "epsilon_insensitive": (0, 1, self.epsilon),
             "squared_epsilon_insensitive": (0.5, np.inf, self.epsilon),
         }[model.loss]
@@ -65,6 +69,8 @@ class Judge:
         self.sides = (
             [(t, one)] if tube is None else [(one, t - tube), (-one, -t - tube)]
         )  # z = offset − sign f
+        if self.loss == "quantile":
+            self.sides = [(share * one, share * t) for share in (self.epsilon, self.epsilon - 1)]
 
     def value(self, x):
         loss = self.costs @ LOSSES[self.loss](self.A @ x, self.t, self.epsilon)

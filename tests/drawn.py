@@ -113,7 +113,12 @@ def draw(seed, most_rows=150_000, has_many=False):
             alpha=pick(1e-4, 10 ** rng.uniform(-7, 0)),
             eta0=pick(model.eta0, 10 ** rng.uniform(-4, 4)),
         )
-    return Drawn(model, X.astype(pick(np.float64, np.float32)), y, weights, pick(False, False, True), traits)
+    X, is_sparse = X.astype(pick(np.float64, np.float32)), pick(False, False, True)
+    if hasattr(model, "c"):
+        model.set_params(penalty=pick("l2", "l2", "l2", "l1", "elasticnet"))
+    if kind not in CLASSIFIERS and rng.random() < 0.2:
+        model.set_params(loss="quantile", quantile=pick(0.5, 0.9, 0.01))
+    return Drawn(model, X, y, weights, is_sparse, traits)
 
 
 def main(first, stop, has_many=False):

@@ -9,7 +9,7 @@ from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import HOLDOUT_STEP, Partition, class_masses, total_weight
 from seraplot.estimators.scorer import class_numbers, mean_r2
-from seraplot.objectives.losses import regression_loss
+from seraplot.objectives.named import regression_loss
 from seraplot.objectives.penalty import Penalty
 from seraplot.solvers.problem import Model, baseline
 from seraplot.solvers.scoring import evaluate

@@ -15,7 +15,8 @@ from seraplot.estimators.sgd_fit import SGD
 from seraplot.inputs.dask_input import in_memory
 from seraplot.inputs.target_columns import column_count
 from seraplot.inputs.targets import read_labels
-from seraplot.objectives.losses import Loss, classification_loss, regression_loss
+from seraplot.objectives.losses import Loss
+from seraplot.objectives.named import classification_loss, regression_loss
 from seraplot.objectives.probabilities import (
     label_log_probabilities,
     label_probabilities,

@@ -7,7 +7,8 @@ import numpy as np
 from seraplot.estimators.base import LinearModel, naming_its_methods
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import explains_upper_c, one_of
-from seraplot.objectives.losses import Loss, classification_loss, regression_loss
+from seraplot.objectives.losses import Loss
+from seraplot.objectives.named import classification_loss, regression_loss
 from seraplot.objectives.penalty import Penalty
 
 _PENALTIES = one_of(("l2", "l1", "elasticnet"))

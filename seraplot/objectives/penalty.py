@@ -38,6 +38,10 @@ class Penalty:
         return self.is_smooth and self.is_strongly_convex
 
     @property
+    def is_mostly_l1(self) -> bool:
+        return self.threshold > self.curvature
+
+    @property
     def strength(self) -> float:
         """The `alpha` of the SGD models."""
         return self.curvature + self.threshold
@@ -71,24 +75,33 @@ class Penalty:
 
     def dual_objective(self, backend: Backend, row_terms: Array, v: Array) -> Array:
         """The bound that dual variables prove, where their conjugates sum to `row_terms` and `Xᵀβ = v`."""
-        xp, bounds = backend.xp, []
+        bounds = []
         if self.is_strongly_convex:
             outside = self.shrunk(backend, v, 1.0)
             bounds.append(row_terms - (0.5 / self.curvature) * backend.dots(outside, outside))
         if not self.is_ridge:
-            # Scaled down until no entry of v passes the threshold, they owe the penalty nothing.
-            # The row terms are concave and zero at zero, so they fall by no more than that factor.
-            limit = self.threshold + TINY
-            bounds.append(row_terms * (limit / xp.maximum(xp.max(xp.abs(v), axis=1), limit)))
-        return bounds[0] if len(bounds) == 1 else xp.maximum(*bounds)
+            # The row terms are concave and zero at zero, so they fall by no more than the duals do.
+            bounds.append(row_terms * self.dual_scale(backend, v))
+        return bounds[0] if len(bounds) == 1 else backend.xp.maximum(*bounds)
 
-    def residual_cost(self, backend: Backend, residual: Array, objective: Array) -> Array:
-        """About the most that `dual_objective` loses where v is `residual` away from a subgradient."""
+    def dual_scale(self, backend: Backend, v: Array) -> Array:
+        """The factor at which no entry of v passes the threshold, so that duals owe the penalty nothing."""
+        limit = self.threshold + TINY
+        return limit / backend.xp.maximum(backend.xp.max(backend.xp.abs(v), axis=1), limit)
+
+    def residual_cost(self, backend: Backend, residual: Array, objective: Array, w: Array = None) -> Array:
+        """About the most that the bound loses where v is `residual` away from a subgradient at w.
+
+        Give w if the loss `is_unclipped`. Scaling its duals then costs only the L1 term to first order.
+        """
         if self.is_ridge:
             return (0.5 / self.curvature) * backend.dots(residual, residual)
         xp = backend.xp
         largest = xp.max(xp.abs(residual), axis=1)
-        cost = objective * largest / (largest + (self.threshold + TINY))
+        share = largest / (largest + (self.threshold + TINY))
+        cost = share * objective
+        if w is not None:
+            cost = share * (cost + (1.0 - share) * self.sharp_value(backend, w))
         if not self.is_strongly_convex:
             return cost
         return xp.minimum(cost, Penalty(self.curvature).residual_cost(backend, residual, objective))

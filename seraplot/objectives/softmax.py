@@ -10,7 +10,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from seraplot.backend.base import TINY, Array, Backend
-from seraplot.objectives.losses import Loss, bernoulli_variance
+from seraplot.objectives.logistic import bernoulli_variance
+from seraplot.objectives.losses import Loss
 
 # Scores count as no further than this below a row's highest: subnormal numbers make products crawl.
 _LOWEST = -60.0

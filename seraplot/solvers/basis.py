@@ -65,7 +65,7 @@ def principal_axes(problem: Problem) -> Basis:
     most = int(min(most, _MOST_AXES, (workspace() / 64) ** 0.5))
     rest = None
     # Where L1 holds many coefficients at zero, the inverse of the whole covariance misleads the others.
-    is_diagonal = problem.penalty.threshold > problem.penalty.curvature
+    is_diagonal = problem.penalty.is_mostly_l1
     if p <= most and (_TALL_ROWS * p <= n or p <= _FEW_AXES) and not is_diagonal:
         rows = min(max(0.5 * pass_work / p**2, _ROWS_PER_AXIS[0] * p), _ROWS_PER_AXIS[1] * p)
         request = Request(

@@ -40,9 +40,12 @@ class Certificate:
 
 
 def certify(
-    problem: Problem, model: Model, duals: Duals | None = None, keeps_scores: bool = False
+    problem: Problem, model: Model, duals: Duals | None = None, keeps_scores: bool = False, tol: float = 0.0
 ) -> Certificate:
-    """The objective of `model`, and the bound that `duals` prove once made feasible."""
+    """The objective of `model`, and the bound that `duals` prove once made feasible.
+
+    No pass is spent on a bound that is already within `tol`.
+    """
     data, backend, xp = problem.data, problem.backend, problem.backend.xp
     loss, penalty, cost = problem.loss, problem.penalty, problem.cost
     is_own = isinstance(duals, Implied) and duals.model is model and duals.direction is None
@@ -52,6 +55,7 @@ def certify(
         model = Model(backend.floats(xp.astype(model.w, xp.float32)), model.b)
     if duals is None:
         return Certificate(model, *evaluate(data, loss, penalty, cost, model, keeps_scores), None)
+    duals = Implied(model) if is_own else duals
 
     if isinstance(duals, RowState) and not penalty.is_ridge and (heavy := problem.columns.heavy) is not None:
         duals = settled_on_heavy_columns(problem, model, duals, heavy)
@@ -60,8 +64,9 @@ def certify(
         scores, (v, sums, excess) = data.update(
             _score_with_duals, loss, model, duals, is_own, move, keeps_scores
         )
-        if not (move and (move := move.completed(problem, excess, sums[3, :]))):
+        if not (move and (better := move.completed(problem, excess, sums[3, :]))):
             break
+        move = better
     v, sums = cost * v, cost * sums
     losses, row_terms, pairing, dual_norm, dual_squares = (sums[i, :] for i in range(5))
     # `Σ β f = v·w` is an identity, so what is left of it is a sample of the round-off in v and in f.
@@ -69,11 +74,21 @@ def certify(
     if not penalty.is_strongly_convex:
         exact, v = v, beyond_round_off(problem, v, dual_squares)
         error = error + loss.pooled(backend, backend.dots(xp.abs(exact - v), xp.abs(model.w)))
+    v = loss.flat(backend, v)
     objective, bound, dual_norm = backend.read(
         losses + loss.pooled(backend, penalty.value(backend, model.w)),
-        penalty.dual_objective(backend, row_terms, loss.flat(backend, v)) - error,
+        penalty.dual_objective(backend, row_terms, v) - error,
         dual_norm,
     )
+    if (
+        loss.is_unclipped
+        and not penalty.is_smooth
+        and (bound < objective - tol * problem.scale(objective)).any()
+    ):
+        # Such a conjugate is curved, so scaled duals keep far more of it than their share.
+        row_terms = data.sum(_scaled_terms, loss, duals, move, penalty.dual_scale(backend, v)[:, None])
+        bound = np.fmax(bound, backend.to_host(cost * row_terms - error))
+        problem.work.passes += 0.5
     return Certificate(model, scores if keeps_scores else None, objective, Bound(bound, dual_norm))
 
 
@@ -104,6 +119,19 @@ def round_off(
         squares = backend.dots(model.w * model.w, problem.columns.squares())
         error = eps * np.sqrt(largest(backend.to_host(squares)) / problem.total_cost)
     return error * (dual_norm + curvature * error) + EPS[False] * terms
+
+
+def _scaled_terms(
+    partition: Partition, loss: Loss, duals: Array | Implied, move: Balance | None, scale: Array
+) -> Array:
+    backend = partition.backend
+
+    def sums(X: Matrix, rows: slice) -> Array:
+        u = in_box(backend, loss, duals, X, rows, t := partition.targets(rows))
+        u = move.applied(backend, loss, u, t) if move else u
+        return partition.row_sums(loss.conjugate(backend, scale * u, t), rows)
+
+    return partition.sum_over_chunks(sums)
 
 
 def _score_with_duals(

@@ -111,7 +111,9 @@ class NewtonSystem(ABC):
         of_outputs = self.backend.xp.reshape(residual, (-1, problem.data.n_columns))
         residual = problem.loss.flat(self.backend, beyond_round_off(problem, of_outputs, self.dual_squares))
         objective = None if problem.penalty.is_ridge else self.backend.asarray(self.objective)
-        return problem.penalty.residual_cost(self.backend, residual, objective)
+        return problem.penalty.residual_cost(
+            self.backend, residual, objective, self.w if problem.loss.is_unclipped else None
+        )
 
     def _has_time(self) -> bool:
         return self.problem.work.passes < STEP_PASSES

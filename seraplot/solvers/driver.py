@@ -182,7 +182,7 @@ class Driver:
         method = self.plan[group.stage]
         step = method.step(problem, group, goal)
         keeps_scores = not method.is_lean and (self._holds_all or not method.is_starter)
-        known = certify(problem, step.model, step.duals, keeps_scores)
+        known = certify(problem, step.model, step.duals, keeps_scores, 0.9 * self.tol)
 
         is_better = known.objective <= group.objective
         objective, bound = np.where(is_better, known.objective, group.objective), group.bound

@@ -6,6 +6,7 @@ from typing import TypeAlias, cast
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import RowState
+from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.softmax import Softmax
 from seraplot.solvers.problem import Model
@@ -53,3 +54,14 @@ def in_box(
         return loss.projected(backend, duals[:, rows], t)
     u = loss.dual(backend, duals.model.scores(X), t)
     return cast(Softmax, loss).moved(backend, u, t, duals.direction.scores(X)) if duals.direction else u
+
+
+def dual_sums(partition: Partition, loss: Loss, duals: Array | Implied) -> tuple[Array, Array, Array]:
+    """`Xᵀu`, `Σu` and `Σu²`, weighted."""
+    backend = partition.backend
+
+    def sums(X: Matrix, rows: slice) -> tuple[Array, Array, Array]:
+        beta = partition.weighted(u := in_box(backend, loss, duals, X, rows, partition.targets(rows)), rows)
+        return X.rmatvec(beta), backend.xp.sum(beta, axis=1), backend.dots(beta, u)
+
+    return partition.sum_over_chunks(sums)

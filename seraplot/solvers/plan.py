@@ -7,12 +7,12 @@ from enum import Enum
 import numpy as np
 
 from seraplot.backend.memory import workspace
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.driver import Driver
 from seraplot.solvers.method import Method, Plan, Progress, State
 from seraplot.solvers.methods.column_set import ColumnSet, suits_column_set
 from seraplot.solvers.methods.gathering import LEAST_ROWS, gatherable_rows, working_rows
-from seraplot.solvers.methods.interior import Interior, fits_interior, system_size
+from seraplot.solvers.methods.interior import Interior, most_outputs, system_size
 from seraplot.solvers.methods.lists import TALL_ROWS, list_bytes, stack_bytes
 from seraplot.solvers.methods.minibatch import Minibatch, PlainMinibatch
 from seraplot.solvers.methods.newton import Newton
@@ -124,7 +124,7 @@ class _Traits:
         can_copy = data.is_resident and data.stored * entry_bytes <= workspace()
         self.suits_sweeps = has_dual_box and is_hard_for_newton and is_wide and penalty.is_ridge and can_copy
 
-        self.fits_interior = has_dual_box and fits_interior(problem)
+        self.fits_interior = has_dual_box and data.n_outputs <= most_outputs(problem)
         self.is_wide_l1 = not penalty.is_smooth and not suits_full_hessian(data, penalty)
         has_cheap_interior = self.fits_interior and Interior().entry_passes(problem) < _CHEAP_INTERIOR
         self.fits_primal_dual = has_dual_box and self.is_wide_l1
@@ -138,12 +138,12 @@ class _Traits:
         is_swept = self.suits_sweeps and data.stored <= _SWEPT_ENTRIES and not on_gpu
         self.suits_working_set = is_tall and not (is_rough or is_swept)
 
-        work = n * p * max(system_size(problem), 24)
-        is_small = work <= _INTERIOR_WORK[on_gpu] and (on_gpu or n <= _INTERIOR_ROWS)
         # In a linear programme, Newton steps would change a few rows or columns at a time.
         is_programme = self.is_sharp and not (penalty.is_ridge or self.suits_primal_dual)
         self.suits_interior = (
-            self.fits_interior and not is_tall and (is_programme or (is_small and is_hard_for_newton))
+            self.fits_interior
+            and not is_tall
+            and (is_programme or (_is_small(problem) and is_hard_for_newton))
         )
 
         self.is_sampled = self.suits_working_set and working_rows(problem) < n
@@ -161,12 +161,7 @@ class _Traits:
             and not loss.has_kinks
             and not self.suits_normal_equations
         )
-        self.suits_column_set = (
-            role is Role.WHOLE
-            and penalty.threshold > penalty.curvature
-            and not loss.has_kinks
-            and suits_column_set(data)
-        )
+        self.suits_column_set = role is Role.WHOLE and suits_column_set(problem)
         # An epoch or a sample costs these as much as the steps that it would save them.
         self.shares_work = (
             self.suits_column_set
@@ -209,8 +204,27 @@ def plan_for_variants(problem: Problem) -> Plan:
     """The methods that can take outputs which weigh the rows each in their own way. It may be empty."""
     if problem.loss.is_quadratic and not problem.fit_intercept and suits_normal_equations(problem):
         return [NormalEquations()]
-    is_wide_l1 = problem.penalty.threshold > problem.penalty.curvature and suits_column_set(problem.data)
-    return [] if problem.loss.has_kinks or is_wide_l1 else [QuasiNewton(_most_trials(problem))]
+    if problem.loss.has_kinks:
+        return [Interior()]
+    return [] if suits_column_set(problem) else [QuasiNewton(_most_trials(problem))]
+
+
+def most_variants(problem: Problem) -> float:
+    """How many variants of a problem of one output may step together."""
+    if not problem.loss.has_kinks:
+        return math.inf
+    return (
+        most_outputs(problem)
+        if _is_small(problem) and suits_full_hessian(problem.data, problem.penalty)
+        else 0
+    )
+
+
+def _is_small(problem: Problem) -> bool:
+    """For the interior point."""
+    n, on_gpu = problem.data.n_rows, problem.data.accelerated
+    work = n * problem.data.n_columns * max(system_size(problem), 24)
+    return work <= _INTERIOR_WORK[on_gpu] and (on_gpu or n <= _INTERIOR_ROWS)
 
 
 def solve_part(

@@ -4,11 +4,9 @@ import math
 
 import numpy as np
 
-from seraplot.backend.base import TINY, Array
-from seraplot.backend.matrix import Matrix
-from seraplot.data.partition import Partition
-from seraplot.objectives.losses import Loss
-from seraplot.solvers.problem import Problem
+from seraplot.backend.base import TINY
+from seraplot.solvers.duals import Implied, dual_sums
+from seraplot.solvers.problem import Problem, constant_model
 
 # Neighbouring values are at least this far apart, and further where so many would not span the range.
 _LEAST_RATIO, _MOST_VALUES = 10**0.5, 20
@@ -25,7 +23,7 @@ def strengths_for(problem: Problem) -> np.ndarray:
     data, backend, penalty, columns = problem.data, problem.backend, problem.penalty, problem.columns
     objective = problem.scale(problem.cost * problem.constant.loss)
     smooth = problem.loss.smoothed(backend, backend.asarray(problem.residual_size(objective)[:, None]))
-    v, total, squares = data.sum(_dual_sums, smooth, backend.asarray(problem.constant.intercept))
+    v, total, squares = data.sum(dual_sums, smooth, Implied(constant_model(data, problem.constant.intercept)))
     largest = problem.cost * float(backend.xp.max(backend.xp.abs(v - total[:, None] * columns.mean)))
     squares = problem.cost * backend.to_host(problem.loss.pooled(backend, squares))
     variances, means = backend.read(columns.scatter[0, :], columns.mean[0, :])
@@ -69,15 +67,3 @@ def extension(values: list[float], scores: np.ndarray, planned: int) -> tuple[in
     if means[-1] > means[:-1].max():
         return len(values), values[-1] ** 2 / values[-2]
     return (0, values[0] ** 2 / values[1]) if means[0] > means[1:].max() else None
-
-
-def _dual_sums(partition: Partition, loss: Loss, intercept: Array) -> tuple[Array, Array, Array]:
-    """`Xᵀu`, `Σu` and `Σu²` of the constant model, weighted."""
-    backend = partition.backend
-
-    def sums(X: Matrix, rows: slice) -> tuple[Array, Array, Array]:
-        t = partition.targets(rows)
-        beta = partition.weighted(u := loss.dual(backend, intercept[:, None] + 0.0 * t, t), rows)
-        return X.rmatvec(beta), backend.xp.sum(beta, axis=1), backend.dots(beta, u)
-
-    return partition.sum_over_chunks(sums)

@@ -5,13 +5,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from seraplot.backend.base import Backend
 from seraplot.estimators import records
 from seraplot.estimators.registry import KINDS
+from seraplot.objectives.penalty import Penalty
 from seraplot.persistence import values
 from seraplot.persistence.files import Record
+from seraplot.solvers.driver import Status
+from seraplot.solvers.problem import Model
+from seraplot.tuning.fits import PathFits
+from seraplot.tuning.interpolation import Solution
 from seraplot.tuning.results import Path, Point
 
-_BEST = "best/"
+_BEST, _OF_SOLUTION = "best/", ("w", "b", "objective", "gap")
 _PARAMETERS = ("values", "cv", "scoring", "refit", "verbose")
 
 
@@ -87,6 +93,32 @@ def best_model(record: Record) -> Any:
     return records.from_record(
         KINDS[record.document["best"]["estimator"]], Record(record.document["best"], arrays)
     )
+
+
+def with_fits(record: Record, fits: PathFits, planned: list[float], backend: Backend) -> Record:
+    """A search's record as a checkpoint."""
+    arrays: dict[str, np.ndarray] = {}
+    last = fits.last or []
+    with backend.active():
+        for i, own in enumerate(last):
+            parts = backend.to_host(own.model.w), backend.to_host(own.model.b), own.objective, own.gap
+            arrays |= {f"last/{i}/{name}": part for name, part in zip(_OF_SOLUTION, parts, strict=True)}
+    state = {"planned": planned, "is_together": fits.is_together, "is_level": fits.is_level}
+    state["last"] = [[own.penalty.curvature, own.penalty.threshold, own.status.value] for own in last]
+    return Record(record.document | {"checkpoint": state}, record.arrays | arrays)
+
+
+def restore_fits(fits: PathFits, record: Record, backend: Backend) -> None:
+    stored, fits.last = record.document["checkpoint"], []
+    fits.is_together, fits.is_level = fits.is_together and stored["is_together"], stored["is_level"]
+    for i, (*penalty, status) in enumerate(stored["last"]):
+        w, b, objective, gap = (record.arrays[f"last/{i}/{name}"] for name in _OF_SOLUTION)
+        model = Model(backend.asarray(w), backend.asarray(b))
+        fits.last.append(
+            Solution(
+                model=model, penalty=Penalty(*penalty), objective=objective, gap=gap, status=Status(status)
+            )
+        )
 
 
 def _encoded(value: Any) -> Any:

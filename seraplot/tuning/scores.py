@@ -17,7 +17,7 @@ from seraplot.data.partition import Partition
 from seraplot.data.source import SCORE_BYTES
 from seraplot.estimators.scorer import class_numbers, mean_r2
 from seraplot.inputs import dask_input
-from seraplot.objectives.losses import SquaredError
+from seraplot.objectives.piecewise import SquaredError
 from seraplot.objectives.probabilities import log_probabilities
 from seraplot.solvers.problem import Model, baseline
 from seraplot.tuning.folds import Fold, is_indexable

@@ -22,8 +22,9 @@ from seraplot.persistence.checkpoints import Checkpoint, checkpoint_path
 from seraplot.persistence.files import Record
 from seraplot.solvers.problem import Model, Problem, pose
 from seraplot.tuning import grid, records
-from seraplot.tuning.fits import PathFits, Solution
+from seraplot.tuning.fits import PathFits
 from seraplot.tuning.folds import Fold, fingerprint, fold_of, for_scikit_learn, splits_of
+from seraplot.tuning.interpolation import Solution
 from seraplot.tuning.results import Path, Point, best_index, cv_results, guiding_metric
 from seraplot.tuning.scores import ByScorer, InPlace, own_metrics
 
@@ -141,17 +142,14 @@ class Sweep:
         if left := [value for value in self.planned if value not in done]:
             is_watched = is_free and not self.data.accelerated
             return len(done), left[
-                : min(self.fits.block_size(), _WATCHED_VALUES if is_watched else len(left))
+                : int(min(self.fits.block_size(), _WATCHED_VALUES if is_watched else len(left)))
             ]
         more = None if scores is None else grid.extension(done, scores, len(self.planned))
         return (more[0], [more[1]]) if more and 1 / MAX_MAGNITUDE <= more[1] <= MAX_MAGNITUDE else None
 
     def _take(self, place: int, values: list[float]) -> None:
-        last, started = self.fits.last, time.perf_counter()
-        if is_stronger := place < len(self.path.points):
-            self.fits.last = None
-        solutions = self.fits.solve(values)
-        self.fits.last = last if is_stronger else self.fits.last
+        started = time.perf_counter()
+        solutions = (self.fits.solve_aside if place < len(self.path.points) else self.fits.solve)(values)
         fit_time, score_times, scores = (
             (time.perf_counter() - started) / (len(values) * len(self.folds)),
             [],
@@ -168,8 +166,8 @@ class Sweep:
                 fit_times=[fit_time] * len(self.folds),
                 score_times=score_times,
                 coefficients=self._followed(own).tolist(),
-                gap=(worst := max(own, key=lambda solution: solution.gap)).gap,
-                shortfall=shortfall(self.model, worst.status, worst.gap),
+                gap=(gap := float((worst := max(own, key=lambda solution: solution.gap.max())).gap.max())),
+                shortfall=shortfall(self.model, worst.status, gap),
             )
             for i, (value, own) in enumerate(zip(values, solutions, strict=True))
         ]
@@ -204,10 +202,10 @@ class Sweep:
     def _refit(self, class_weight: Any, record: Record | None) -> Outcome:
         """The same fit as the estimator's own, on the rows that are already in place."""
         search, model, training = self.search, self.model, self.training
-        self.results = cv_results(self.name, self.path, None if search.values is None else search._values())
         if not search.refit:
             return Outcome(self.known)
-        model.set_params(**self.results["params"][best_index(search, self.results)])
+        results = cv_results(self.name, self.path, None if search.values is None else search._values())
+        model.set_params(**results["params"][best_index(search, results)])
         stored = record and records.best_model(record)
         if stored and getattr(stored, self.name) == getattr(model, self.name):
             self.refit_time = record.document["refit_time"] if record else 0.0
@@ -249,13 +247,8 @@ class Sweep:
             self.forget_refit()
             return None
         with files.damage_reported(self.checkpoint.path):
-            stored, self.path = record.document["checkpoint"], records.path_of(record)
-            self.planned, self.fits.is_together = (
-                stored["planned"],
-                self.fits.is_together and stored["is_together"],
-            )
-            models = [[record.arrays[f"last/{i}/{name}"] for name in "wb"] for i in range(len(self.folds))]
-            self.fits.last = [Model(*map(backend.asarray, own)) for own in models]
+            self.path, self.planned = records.path_of(record), record.document["checkpoint"]["planned"]
+            records.restore_fits(self.fits, record, backend)
         return record
 
     def _save(self, only_if_due: bool = False) -> None:
@@ -269,15 +262,5 @@ class Sweep:
             self.forget_refit()
 
     def _record(self, best: Any = None) -> Record:
-        record, backend = (
-            records.to_record(self.search, self.path, best, self.refit_time, self.known),
-            self.data.backend,
-        )
-        with backend.active():
-            arrays = {
-                f"last/{i}/{name}": backend.to_host(getattr(model, name))
-                for i, model in enumerate(self.fits.last or ())
-                for name in "wb"
-            }
-        state = {"planned": self.planned, "is_together": self.fits.is_together}
-        return Record(record.document | {"checkpoint": state}, record.arrays | arrays)
+        record = records.to_record(self.search, self.path, best, self.refit_time, self.known)
+        return records.with_fits(record, self.fits, self.planned, self.data.backend)

@@ -4,7 +4,7 @@ from support import LOSSES, host
 
 from seraplot.backend.cpu import CPU
 from seraplot.backend.interchange import locate
-from seraplot.objectives.losses import classification_loss, regression_loss
+from seraplot.objectives.named import classification_loss, regression_loss
 from seraplot.objectives.penalty import Penalty
 
 EPSILON = 0.3

@@ -80,7 +80,7 @@ def test_classes_share_a_set_of_sparse_columns(place_sparse):
 
 
 def assert_optimal_signs(model, X, y):
-    """No slope of the loss passes the threshold, and those of the support meet it."""
+    """No slope of the loss passes the threshold, and those of the support meet it, as far as tol asks."""
     f, t = X @ model.coef_ + model.intercept_, 2.0 * y - 1
     duals = {
         "squared_error": y - f,
@@ -88,4 +88,7 @@ def assert_optimal_signs(model, X, y):
         "squared_hinge": 2 * t * np.maximum(1 - t * f, 0),
     }
     shares = duals[model.loss] @ X / len(y) / model.alpha
-    assert abs(shares).max() <= 1.01 and (shares * np.sign(model.coef_))[model.coef_ != 0].min() >= 0.9
+    assert (
+        abs(shares).max() <= 1 + model.tol**0.5
+        and (shares * np.sign(model.coef_))[model.coef_ != 0].min() >= 0.9
+    )

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from conic import distances
 from matplotlib.figure import Figure
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
@@ -18,8 +19,9 @@ from support import blobs, columns_problem, host, problem, softmax
 
 import seraplot as sp
 from benchmarks.counting import counting
-from seraplot.tuning import grid
+from seraplot.tuning import fits, grid
 from seraplot.tuning.fits import PathFits
+from seraplot.tuning.interpolation import between
 
 TIGHT = {"tol": 1e-9}
 VALUES = [0.01, 1.0, 0.1]
@@ -40,6 +42,8 @@ CASES = {
     "no intercept": (sp.SGDRegressor(penalty="elasticnet", fit_intercept=False, **TIGHT), *TARGET, None),
     "targets": (sp.SGDRegressor(**TIGHT), *columns_problem(sp.LinearSVR), None),
     "quantile": (sp.LinearSVR(loss="quantile", quantile=0.83, **TIGHT), *TARGET, "neg_mean_absolute_error"),
+    "hinge": (sp.LinearSVC(**TIGHT), *BINARY, "roc_auc"),
+    "l1 tube": (sp.LinearSVR(penalty="l1", **TIGHT), *TARGET, None),
     "any scorer": (sp.LinearSVC(loss="squared_hinge", **TIGHT), *BINARY, "roc_auc"),
 }
 
@@ -98,7 +102,7 @@ def test_fold_that_lacks_a_class(model, classes):
     assert_as_grid_search(model, X, y, cv=KFold(3))
 
 
-@pytest.mark.parametrize("case", ["logistic", "ridge", "any scorer"])
+@pytest.mark.parametrize("case", ["logistic", "ridge", "any scorer", "softmax", "class weights"])
 @pytest.mark.parametrize("form", ["mapped", "dask array", "dask frame"])
 def test_rows_that_are_not_in_memory(case, form, tmp_path):
     model, X, y, scoring = CASES[case]
@@ -169,7 +173,7 @@ def test_own_grid_leaves_out_the_weak_end_once_scores_fall(monkeypatch):
     assert len(search.values_) < len(whole.values_) and search.best_params_ == whole.best_params_
 
 
-@pytest.mark.parametrize("case", ["class weights", "softmax", "quantile"])
+@pytest.mark.parametrize("case", ["class weights", "softmax", "labels"])
 def test_interrupted_search_resumes_and_a_finished_one_fits_nothing(case, monkeypatch):
     model, X, y, scoring = CASES[case]
     search, solve, calls = sp.PathCV(model, VALUES, cv=3, scoring=scoring), PathFits.solve, []
@@ -196,6 +200,51 @@ def test_interrupted_search_resumes_and_a_finished_one_fits_nothing(case, monkey
         search.set_params(cv=4).fit(X, y, checkpoint_id="search")
 
 
+LEVELLING = {
+    "hinge": (sp.LinearSVC(), 2),
+    "l1": (sp.LinearSVC(penalty="l1"), 2),
+    "classes": (sp.LinearSVC(loss="squared_hinge"), 3),
+    "softmax": (softmax(penalty="elasticnet"), 3),
+}
+
+
+@pytest.mark.parametrize(("model", "classes"), LEVELLING.values(), ids=LEVELLING)
+def test_interpolated_fits_are_within_their_gap(model, classes, monkeypatch):
+    X, y = problem(sp.LinearSVC, 2500, 4, classes=classes)
+    values, found, mixes = np.logspace(-3, 2, 10) if hasattr(model, "c") else np.logspace(-1, -6, 10), [], []
+    monkeypatch.setattr(fits, "between", lambda *ends: mixes.append(between(*ends)) or mixes[-1])
+
+    def distance(fitted, *_):
+        found.append(distances(fitted, X[:2000], y[:2000]).max())
+        return 0.0
+
+    search = sp.PathCV(model, values, cv=[(np.arange(2000), np.arange(2000, 2500))], scoring=distance).fit(
+        X, y
+    )
+    gaps = [point.gap for point in search._path.points]
+    assert sum(map(bool, mixes)) >= 2 and (np.array(found) <= gaps).all() and max(gaps) <= model.tol
+
+
+def test_search_resumes_where_the_path_has_levelled(monkeypatch):
+    X, y = problem(sp.LinearSVC, 2500, 4)
+    search, solve = sp.PathCV(sp.LinearSVC(), np.logspace(-3, 2, 10), cv=2, scoring="roc_auc"), PathFits.solve
+    at_once = clone(search).fit(X, y)
+
+    def interrupted(self, values):
+        if self.is_level:
+            monkeypatch.setattr(PathFits, "solve", solve)
+            raise KeyboardInterrupt
+        return solve(self, values)
+
+    monkeypatch.setattr(PathFits, "solve", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        search.fit(X, y, checkpoint_id="level")
+    resumed = search.fit(X, y, checkpoint_id="level")
+    np.testing.assert_array_equal(
+        resumed.cv_results_["mean_test_score"], at_once.cv_results_["mean_test_score"]
+    )
+
+
 def test_saved_search_is_the_same_and_names_the_code_that_it_lacks():
     model, X, y, _ = CASES["softmax"]
     frame = pd.DataFrame(X, columns=list("abcdef"))
@@ -220,9 +269,10 @@ def test_pipeline_progress_bar_and_plot(capsys):
     assert {text.get_text() for text in bottom.get_legend().get_texts()} == set(frame.columns)
 
 
-def test_binary_sweep_of_a_smooth_loss_takes_few_more_calls_than_one_fit():
+@pytest.mark.parametrize("model", [sp.SGDClassifier(loss="log_loss"), sp.LinearSVC()], ids=str)
+def test_binary_sweep_takes_few_more_calls_than_one_fit(model):
     X, y = problem(sp.SGDClassifier, 20_000, 30)
-    model, calls = sp.SGDClassifier(loss="log_loss", device="cuda"), []
+    model, calls = clone(model).set_params(device="cuda"), []
     for work in (model, sp.PathCV(model, np.logspace(-1, -6, 10))):
         with counting() as tally:
             work.fit(X, y)

@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from seraplot.backend.base import TINY, Array
-from seraplot.backend.matrix import Matrix, stacked
+from seraplot.backend.matrix import stacked
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset, RowState
 from seraplot.data.partition import Partition
 from seraplot.data.source import Source
-from seraplot.objectives.losses import Loss
-from seraplot.solvers.duals import Duals, Implied, in_box
+from seraplot.solvers.duals import Duals, Implied, dual_sums
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Solve, Step
 from seraplot.solvers.methods.quasi_newton import QuasiNewton
 from seraplot.solvers.problem import Model, Problem, Work, constant_model
@@ -76,13 +75,14 @@ class ColumnSet(Method):
 
 def most_columns(data: Dataset) -> float:
     """A set is copied, and with more than half the columns it saves little."""
-    return data.n_columns * min(
-        0.5, workspace() / (16 * data.stored if data.is_sparse else 16 * data.nbytes / 8)
-    )
+    return data.n_columns * min(0.5, workspace() / (16 * data.stored if data.is_sparse else 2 * data.nbytes))
 
 
-def suits_column_set(data: Dataset) -> bool:
+def suits_column_set(problem: Problem) -> bool:
     """Of sparse rows a set keeps most entries, in the common columns. It only saves work on coefficients."""
+    data = problem.data
+    if problem.loss.has_kinks or not problem.penalty.is_mostly_l1:
+        return False
     is_wide = not data.is_sparse or _ENTRIES_PER_COEFFICIENT * data.n_outputs * data.n_columns >= data.stored
     return is_wide and most_columns(data) >= _FIRST_COLUMNS * 1.5
 
@@ -90,11 +90,12 @@ def suits_column_set(data: Dataset) -> bool:
 def _chosen(problem: Problem, model: Model, duals: Duals, objective: np.ndarray) -> tuple[Array, np.ndarray]:
     """The next set, and the relative gap that the columns outside the model leave."""
     backend, xp, penalty, columns = problem.backend, problem.backend.xp, problem.penalty, problem.columns
-    v, total = problem.data.sum(_dual_sums, problem.loss, duals)
+    v, total, _ = problem.data.sum(dual_sums, problem.loss, duals)
     problem.work.passes += 1
     v, is_zero = problem.cost * (v - total[:, None] * columns.mean), model.w == 0.0
     excess = problem.loss.flat(backend, xp.where(is_zero, penalty.shrunk(backend, v, 1.0), 0.0))
-    lost = backend.to_host(penalty.residual_cost(backend, excess, backend.asarray(objective)))
+    w = problem.loss.flat(backend, model.w) if problem.loss.is_unclipped else None
+    lost = backend.to_host(penalty.residual_cost(backend, excess, backend.asarray(objective), w))
     distances = (penalty.threshold - xp.max(xp.abs(v), axis=0)) / xp.sqrt(columns.scatter[0, :] + TINY)
     distances = xp.where(xp.all(is_zero, axis=0), distances, -math.inf)
     support, wanted = backend.to_host(
@@ -119,15 +120,3 @@ def _widened_duals(problem: Problem, found: Progress, model: Model, columns: Arr
 def _on_columns(partition: Partition, columns: Array) -> Partition:
     X = stacked(partition.source.over_chunks(lambda X, _: X.columns(columns)))
     return replace(partition, source=Source(X, partition.backend, X.dtype))
-
-
-def _dual_sums(partition: Partition, loss: Loss, duals: Array | Implied) -> tuple[Array, Array]:
-    """`Xᵀu` and `Σu`, weighted."""
-
-    def sums(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        beta = partition.weighted(
-            in_box(partition.backend, loss, duals, X, rows, partition.targets(rows)), rows
-        )
-        return X.rmatvec(beta), partition.backend.xp.sum(beta, axis=1)
-
-    return partition.sum_over_chunks(sums)

@@ -14,7 +14,7 @@ from seraplot.backend.base import TINY, Array, Backend
 from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import RowState
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.feasibility import beyond_round_off
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, State, Step
 from seraplot.solvers.methods.resident import resident_partition, row_costs
@@ -58,13 +58,15 @@ class Interior(Method):
         return progress.state.get("is_exhausted", False)
 
 
-def fits_interior(problem: Problem) -> bool:
-    """Whether there is room for a dense copy of the rows, and for a weighted one for each output."""
+def most_outputs(problem: Problem) -> int:
+    """How many have room for a weighted copy of the rows each, beside a dense one."""
     data, size = problem.data, system_size(problem)
-    n, p, count = data.n_rows, data.n_columns, data.n_outputs
+    n, p = data.n_rows, data.n_columns
+    if not data.is_resident or size > _LARGEST_SYSTEM:
+        return 0
     # Copies of the rows that become A; each output's weighted rows and system; vectors over its variables.
-    entries = 3 * n * p + count * (3 * (_terms_summed(problem) + 2 * size) * size + 50 * (2 * n + p))
-    return data.is_resident and size <= _LARGEST_SYSTEM and 8 * entries <= 0.7 * workspace()
+    of_output = 3 * (_terms_summed(problem) + 2 * size) * size + 50 * (2 * n + p)
+    return int((0.7 * workspace() / 8 - 3 * n * p) / of_output)
 
 
 def system_size(problem: Problem) -> int:
@@ -84,7 +86,7 @@ class Point:
     variables are `base + a` with `0 ≤ a ≤ cap`: one for each row, or two with `β = a₁ − a₂` if the loss has a
     tube, and then one for each coefficient under L1. `violation` is the primal term that each multiplies.
 
-    Where `costs` are (K, m), X holds each output's own m ≥ p rows, one output after another, under a ridge.
+    Where `costs` are (K, m), X may hold each output's own m ≥ p rows, one after another, under a ridge.
     """
 
     def __init__(
@@ -92,8 +94,10 @@ class Point:
     ) -> None:
         backend, xp, penalty = problem.backend, problem.backend.xp, problem.penalty
         self.problem, self.backend, self.is_refined, self.best = problem, backend, is_refined, start.objective
-        rows = xp.reshape(X.dense(), (*costs.shape, X.n_columns))
         self.costs, self.basis, self.mean = costs, None, backend.zeros(X.n_columns)
+        if costs.ndim == 2 and costs.shape[1] == X.n_rows:  # the outputs share the rows, and their centre
+            t, costs = t + 0.0 * costs, xp.sum(costs, axis=0)
+        rows = xp.reshape(X.dense(), (*costs.shape, X.n_columns))
         if problem.fit_intercept:  # measured from the first row, a constant column becomes exactly zero
             first, rows = rows[..., :1, :], rows - rows[..., :1, :]
             rows -= (mean := (costs / xp.sum(costs, axis=-1, keepdims=True))[..., None, :] @ rows)

@@ -10,7 +10,7 @@ from seraplot.backend.cpu import CPU
 from seraplot.backend.memory import row_budget
 from seraplot.backend.stack import SharedStack, Stack, stack_of
 from seraplot.data.dataset import Dataset
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.certificate import Bound
 from seraplot.solvers.duals import Listed
 from seraplot.solvers.method import STEP_PASSES, Progress

@@ -1,7 +1,7 @@
 """A slightly longer model, for the methods that reach a hinge's optimum through its dual variables."""
 
 from seraplot.backend.base import Array, Backend
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 
 
 def lengthened(

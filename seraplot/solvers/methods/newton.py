@@ -18,7 +18,8 @@ import numpy as np
 from seraplot.backend.base import Array
 from seraplot.data.dataset import RowState
 from seraplot.data.partition import Partition
-from seraplot.objectives.losses import Loss, Piecewise
+from seraplot.objectives.losses import Loss
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.direction import Direction, IndependentSystem
 from seraplot.solvers.expansion import Expansion, RowTerms
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, State, Step

@@ -18,7 +18,8 @@ from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import row_pass
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
+from seraplot.solvers.duals import dual_sums
 from seraplot.solvers.expansion import gram_product
 from seraplot.solvers.lasso import exact_lasso_step
 from seraplot.solvers.method import STEP_PASSES, Method, Progress, State, Step
@@ -150,7 +151,7 @@ def _first_state(problem: Problem, start: Progress, scaling: _Scaling) -> State:
     duals = start.state.get("duals") or smoothed_duals(problem, scores_of(problem, model, start.scores), size)
     return {
         "x": problem.backend.xp.concat([model.w, (model.b + model.w @ scaling.mean)[:, None]], axis=1),
-        "move": scaling.move(scaling.force(*problem.data.sum(_dual_sums, duals))),
+        "move": scaling.move(scaling.force(*problem.data.sum(dual_sums, loss, duals)[:2])),
         "duals": duals,
         "balance": size / loss.cap if loss.has_kinks else np.ones_like(size),  # x's step over the duals'
         "steps": 0,
@@ -199,11 +200,6 @@ def _row_steps(partition: Partition, gain: Array, mean: Array, typical: float) -
 
 def _image(partition: Partition, steps: Array, direction: Model) -> tuple[Array, Array]:
     return gram_product(partition, partition.weighted(steps)[None, :], direction)
-
-
-def _dual_sums(partition: Partition, duals: Array) -> tuple[Array, Array]:
-    beta = partition.weighted(duals)
-    return partition.source.rmatvec(beta), partition.backend.xp.sum(beta, axis=1)
 
 
 def _row_lead(partition: Partition, duals: Array, model: Model, steps: Array, ratio: Array) -> Array:

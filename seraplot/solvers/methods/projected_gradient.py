@@ -11,7 +11,7 @@ import numpy as np
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.stack import Stack
 from seraplot.objectives.dual_box import DualBox
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.methods.margins import lengthened
 from seraplot.solvers.problem import Model
 

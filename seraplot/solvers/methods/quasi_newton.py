@@ -26,7 +26,8 @@ _PAIRS = 6
 # Curvatures are measured in the first trials, and then in every few.
 _EARLY_TRIALS, _REFRESH = 3, 6
 _SUFFICIENT = 1e-4
-_TRIALS = 20
+# The trials of a step, keyed by whether there are several outputs, whose certificate is dear.
+_TRIALS = {False: 10, True: 20}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class QuasiNewton(Method):
 
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
         search = _Search(problem, start, goal)
-        for _ in range(_TRIALS):
+        for _ in range(_TRIALS[problem.data.n_outputs > 1]):
             search.try_step()
             is_ready = search.gap <= AIM * goal * np.maximum(search.value, problem.floor / problem.total_cost)
             if is_ready.mean() >= 0.9:
@@ -177,7 +178,8 @@ class _Search:
         backend, loss, gb = self.backend, self.loss, self.gradient[:, -1:]
         residual = self.penalty.subgradient(backend, self.x[:, :-1], self.gradient[:, :-1] - gb * self.mean)
         objective = None if self.penalty.is_ridge else self._column(self.value)[:, 0]
-        cost = self.penalty.residual_cost(backend, loss.flat(backend, residual), objective)
+        w = loss.flat(backend, self.x[:, :-1]) if loss.is_unclipped and not self.penalty.is_smooth else None
+        cost = self.penalty.residual_cost(backend, loss.flat(backend, residual), objective, w)
         return backend.to_host(cost + 0.5 * loss.pooled(backend, (gb * gb / self.weight)[:, 0])).astype(float)
 
     def _evaluated(self, x: Array, is_measured: bool) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.duals import Listed
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Step
 from seraplot.solvers.methods.lists import Lists, list_bytes, may_share, merged, solved, stack_bytes, taken

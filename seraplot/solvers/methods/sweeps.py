@@ -19,7 +19,7 @@ from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Matrix, spans
 from seraplot.data.dataset import RowState
 from seraplot.objectives.dual_box import DualBox
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Step
 from seraplot.solvers.methods.layout import Layout, arrange
 from seraplot.solvers.methods.margins import lengthened

@@ -8,7 +8,7 @@ from seraplot.backend.matrix import spans
 from seraplot.backend.memory import row_budget
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.duals import Listed
 from seraplot.solvers.problem import Model
 

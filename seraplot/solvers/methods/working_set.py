@@ -16,7 +16,7 @@ from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Matrix, spans
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
-from seraplot.objectives.losses import Piecewise
+from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.certificate import Bound
 from seraplot.solvers.method import STEP_PASSES, Method, Progress, Solve, Step
 from seraplot.solvers.methods.gathering import LEAST_ROWS, Rows, dataset_of, gatherable_rows, working_rows
