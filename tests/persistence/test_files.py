@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from conic import distances
+from sklearn.base import clone
 from support import ESTIMATORS, problem
 
 import seraplot as sp
@@ -142,6 +143,17 @@ def test_frozen_softmax_and_labels():
     model = resumed(frozen, "softmax", sp.SGDClassifier(loss="log_loss", multi_class="multinomial"), X, y)
     assert model.n_iter_ > 1 and distances(model, X, y).max() <= model.dual_gap_ <= 1e-3
     np.testing.assert_array_equal(sp.load(frozen / "labels.seraplot").predict(X), X[:, :2] > 0)
+
+
+def test_frozen_search_opens_and_its_checkpoint_resumes():
+    (X, y), frozen = waves(), Path(__file__).with_name("version_3")
+    search = sp.PathCV(sp.LinearSVC(), np.logspace(-4, 1, 6), cv=3)
+    saved, fresh = sp.load(frozen / "search.seraplot"), clone(search).fit(X, y)
+    assert len(sp.load(frozen / "half_search.seraplot").values_) == 2
+    for old in (saved, resumed(frozen, "half_search", search, X, y)):
+        assert old.best_params_ == fresh.best_params_
+        np.testing.assert_allclose(old.cv_results_["mean_test_score"], fresh.cv_results_["mean_test_score"])
+        np.testing.assert_array_equal(old.predict(X), fresh.predict(X))
 
 
 def test_frozen_textbook_run_goes_on_with_its_schedule(frozen):

@@ -47,6 +47,11 @@ class Lists:
     is_stiff: np.ndarray  # whether gradient steps have proved dearer than the interior point
     is_crowded: np.ndarray  # whether the class needs more rows than a list may have
 
+    @property
+    def are_empty(self) -> bool:
+        """Before the first round a list holds only its filling, and any later one has rows to spare."""
+        return bool(self.rows.shape[1] == 1)
+
     def support(self, backend: Backend) -> Listed:
         return Listed(
             self.rows, backend.xp.where(backend.xp.abs(self.values) > self.negligible, self.values, 0.0)

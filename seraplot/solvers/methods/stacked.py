@@ -167,13 +167,12 @@ def _surveyed(problem: Problem, lists: Lists, goal: np.ndarray) -> tuple[Survey,
     count = (
         partition.n_rows if takes_all and lists.needed.max() > most else int(min(lists.needed.max(), most))
     )
-    is_first = lists.rows.shape[1] == 1
-    listed = None if is_first else lists.support(backend)
+    listed = None if lists.are_empty else lists.support(backend)
     found = survey(partition, cast(Piecewise, problem.loss), Model(lists.w, lists.b), listed, count)
     penalty = backend.floats(problem.penalty.value(backend, lists.w))
     objective, violators = backend.read(problem.cost * found.losses + penalty, found.violators)
     needed = np.minimum(lists.needed, 1.03 * violators + _SPARE_ROWS[backend.accelerated])
-    if is_first:
+    if lists.are_empty:
         # Words that a class shares with others draw in more rows than its mean shows.
         needed = np.maximum(
             np.minimum(lists.needed if problem.data.is_sparse else needed, most), first_rows(problem)
