@@ -10,7 +10,8 @@ from benchmarks.measure import Report
 SUITES = {
     "fit": "default fits beside scikit-learn's",
     "interfaces": "predicting, memory, growth, other forms of input, and threads",
-    "features": "partial_fit, L1, squared hinge, warm starts, checkpoints and the rest",
+    "features": "L1, squared hinge, warm starts, checkpoints and the rest",
+    "streams": "partial_fit on hashed, dense and changing streams",
     "many": "many classes, labels and targets",
     "path": "PathCV beside grid searches and scikit-learn's sweeps",
     "scaling": "a memory map, and Dask workers",

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from sklearn.base import clone
 import seraplot as sp
 from benchmarks.measure import Report, objective, ratio, seconds, timed
 from benchmarks.peers import optimum, sklearn_twin
-from benchmarks.problems import dense, raw, words
+from benchmarks.problems import dense, words
 
 Rows = Iterator[list[Any]]
 
@@ -28,20 +28,8 @@ def run(args: Namespace, report: Report) -> None:
     )
 
 
-def _stream(model: Any, X: Any, y: np.ndarray) -> Any:
-    classes = {"classes": [0, 1]} if hasattr(model, "decision_function") else {}
-    for start in range(0, len(y), 1000):
-        model.partial_fit(X[start : start + 1000], y[start : start + 1000], **classes)
-    return model
-
-
-def _compare(
-    name: str, ours: Any, X: Any, y: Any, work: Callable[..., Any] | None = None, scored: bool = True
-) -> list[Any]:
-    work = work or (lambda model, X, y: model.fit(X, y))
-    (own, mine), (peer, theirs) = (
-        timed(lambda m=m: work(clone(m), X, y)) for m in (ours, sklearn_twin(ours))
-    )
+def _compare(name: str, ours: Any, X: Any, y: Any, scored: bool = True) -> list[Any]:
+    (own, mine), (peer, theirs) = (timed(lambda m=m: clone(m).fit(X, y)) for m in (ours, sklearn_twin(ours)))
     best = optimum(ours, X, y, mine, theirs) if scored else None
     excesses = [f"{objective(ours, X, y, model) / best - 1:.0e}" if best else "" for model in (mine, theirs)]
     shape = f"{X.shape[0]:,}×{X.shape[1]:,}{' sparse' * hasattr(X, 'nnz')}"
@@ -59,12 +47,6 @@ def _beside_peer(scale: float) -> Rows:
     for data in (small, large):
         yield _compare("class_weight", sp.SGDClassifier(class_weight="balanced"), *data, scored=False)
         yield _compare("early_stopping", sp.SGDClassifier(early_stopping=True), *data, scored=False)
-    for kind, classes in ((sp.SGDClassifier, 2), (sp.SGDRegressor, 0)):
-        for p in (20, 200):
-            yield _compare(
-                f"{kind.__name__}.partial_fit, raw", kind(), *raw(1e5 * scale, p, classes), _stream
-            )
-    yield _compare("SGDClassifier.partial_fit", sp.SGDClassifier(), *text, _stream)
     for X, _ in (small, large):
         ours = sp.SGDClassifier(loss="log_loss")
         models = [model.fit(*dense(1000, X.shape[1], 5)) for model in (ours, sklearn_twin(ours))]

@@ -67,7 +67,7 @@ def _cluster(scale: float) -> Rows:
                 for model in (kind(device="cpu") for kind in KINDS):
                     yield row(model, where, timed(lambda m=model, lazy=lazy: m.fit(*lazy))[0])
                 once = sp.SGDClassifier(device="cpu", max_iter=1)
-                yield row(once, f"{where}, one epoch", timed(lambda m=once, lazy=lazy: m.fit(*lazy))[0])
+                yield row(once, f"{where}, one iteration", timed(lambda m=once, lazy=lazy: m.fit(*lazy))[0])
                 for name, settings in (
                     ("defaults", {}),
                     ("averaged", {"average": True, "learning_rate": "constant", "eta0": 1e-3}),

@@ -13,6 +13,13 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 # Added to a divisor that may be zero.
 TINY = 1e-300
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "real floating": "f",
+    "complex floating": "c",
+}
 
 
 def _is_positive(backend: "Backend", values: Array) -> Array:
@@ -69,6 +76,12 @@ class Backend:
 
     def eye(self, size: int) -> Array:
         return self.xp.eye(size, dtype=self.xp.float64, device=self.device)
+
+    def kind(self, dtype: Any) -> str:
+        """NumPy's letter for a type of number."""
+        if isinstance(dtype, np.dtype):
+            return dtype.kind
+        return next(letter for name, letter in _KINDS.items() if self.xp.isdtype(dtype, name))
 
     def floats(self, array: Array) -> Array:
         """`array` in float64, the type of everything but X."""

@@ -1,6 +1,5 @@
 """NumPy and SciPy."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -30,15 +29,15 @@ _NUMPY.astype = lambda array, dtype, copy=True: array.astype(dtype, copy=copy)
 _THREADED_COLUMNS = 128
 
 
-@functools.lru_cache(maxsize=16)
-def _empty(kind: type, shape: tuple[int, int]) -> Any:
-    return kind(shape)
+@functools.cache
+def _empty(kind: type) -> dict[str, Any]:
+    return vars(kind((1, 1)))
 
 
 def _compressed(kind: type, shape: tuple[int, int], data: Array, indices: Array, indptr: Array) -> Any:
     """A sparse array over these very buffers: SciPy's constructor copies views of a larger one."""
-    matrix = copy.copy(_empty(kind, shape))
-    matrix.data, matrix.indices, matrix.indptr = data, indices, indptr
+    matrix: Any = object.__new__(kind)
+    vars(matrix).update(_empty(kind), _shape=shape, data=data, indices=indices, indptr=indptr)
     return matrix
 
 
@@ -54,14 +53,16 @@ def _cholesky(matrix: np.ndarray) -> np.ndarray:
 
 class _Active:
     def __enter__(self) -> None:
-        # Solvers judge their own results, and a trial step may overflow on its way to being undone.
-        self._quiet = np.errstate(all="ignore")
-        threads.own_threads.__enter__()
-        self._quiet.__enter__()
+        self._quiet = None
+        if threads.own_threads.hold():
+            # Solvers judge their own results, and a trial step may overflow on its way to being undone.
+            self._quiet = np.errstate(all="ignore")
+            self._quiet.__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self._quiet.__exit__(*error)
-        threads.own_threads.__exit__()
+        if self._quiet:
+            self._quiet.__exit__(*error)
+            threads.own_threads.__exit__()
 
 
 class NumpyBackend(Backend):

@@ -7,7 +7,7 @@ import warnings
 from seraplot.backend import cuda
 from seraplot.backend.base import Backend
 from seraplot.backend.cpu import CPU
-from seraplot.backend.matrix import Csr, Dense, Matrix
+from seraplot.backend.matrix import Csr, Matrix
 from seraplot.backend.memory import Job
 
 VARIABLE = "SERAPLOT_DEVICE"
@@ -80,14 +80,13 @@ def place(X: Matrix, backend: Backend, is_whole: bool) -> Matrix:
     """X on `backend`, or unless `is_whole` on the host, to be streamed from there."""
     if X.backend is backend:
         return X
-    kind = Csr if X.is_sparse else Dense
     if X.backend is not CPU:
         with X.backend.active():
-            X = kind(X.backend.to_host(X.array), CPU)
+            X = type(X)(X.backend.to_host(X.array), CPU)
     if X.is_sparse and backend is not CPU and not X.array.has_canonical_format:
         X = Csr(X.array.copy(), CPU)
         X.array.sum_duplicates()  # on the device this would take several times the memory of X
-    return X if backend is CPU or not is_whole else kind(backend.upload(X.array), backend)
+    return X if backend is CPU or not is_whole else X.uploaded(backend)
 
 
 def _with_room(backend: Backend, job: Job) -> Backend:

@@ -41,6 +41,7 @@ class Matrix(ABC):
     """Rows of X on one backend. `array` is the library's own object, and is never written to."""
 
     is_sparse: bool
+    is_loaded = True  # or else each use of `array` reads it
 
     def __init__(self, array: Any, backend: Backend) -> None:
         self.array = array
@@ -95,6 +96,10 @@ class Matrix(ABC):
     @abstractmethod
     def _work(self, n_outputs: int) -> float:
         """The time of a product, in sparse multiplications."""
+
+    def uploaded(self, backend: Backend) -> "Matrix":
+        """A host matrix on a device."""
+        return type(self)(backend.upload(self.array), backend)
 
     def take_runs(self, runs: Array, length: int) -> "Matrix":
         """A copy of the numbered runs of `length` rows each."""

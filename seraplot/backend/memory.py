@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -20,7 +21,7 @@ LEAST_WORKSPACE, _USUAL_WORKSPACE = 2**26, 2**31
 # Values for each row and output may take this much beside the size of X.
 _ROW_BUDGET = 3 * 2**26
 # Data this small cannot fill even the least workspace, so the host is not asked what it has left.
-_NEGLIGIBLE = 2**20
+_NEGLIGIBLE = 2**22
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 _budget: ContextVar[float] = ContextVar("budget", default=LEAST_WORKSPACE)
@@ -101,15 +102,23 @@ def host_workspace(job: Job) -> float:
 
 def _host_limits() -> Iterator[tuple[float, str]]:
     """What each limit leaves this process. Pages of mapped files can be dropped, so they do not count."""
-    process = psutil.Process()
+    process = _process(os.getpid())
     used = process.memory_info()
     held = used.rss - getattr(used, "shared", 0)
-    yield psutil.virtual_memory().total - held, "this machine's memory"
+    yield _machine_limit() - held, "this machine's memory"
     yield _container_limit() - held, "the container's limit"
     if hasattr(psutil, "RLIMIT_AS"):
         for kind, taken, name in ((psutil.RLIMIT_AS, used.vms, "-v"), (psutil.RLIMIT_DATA, used.data, "-d")):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
                 yield limit - taken, f"ulimit {name}"
+
+
+_process = functools.cache(psutil.Process)
+
+
+@functools.cache
+def _machine_limit() -> float:
+    return float(psutil.virtual_memory().total)
 
 
 @functools.cache

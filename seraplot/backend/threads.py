@@ -38,10 +38,12 @@ def _is_per_thread(library: Any) -> bool:
 
 
 def _limit(is_per_thread: bool, counts: list[int] | None = None) -> list[int]:
-    """Set the limits of one kind of library, by default to 1, and return what they were."""
+    """Set the limits of one kind of library to 1 and return what they were, or give `counts` back."""
     if not (libraries := _blas_libraries(is_per_thread)):
         return []
-    before = [library.get_num_threads() for library in libraries]
+    before = counts or [library.get_num_threads() for library in libraries]
+    if max(before) == 1:
+        return before
     # threadpoolctl obeys only the first thread that set a shared OpenBLAS, until that claim is cleared.
     OpenBLASController.clear_controlling_thread(force=True)
     for library, count in zip(libraries, counts or [1] * len(libraries), strict=True):
@@ -70,6 +72,12 @@ class _Threads:
     def renew(self) -> None:
         self.lock = threading.Lock()
         self.pool = ThreadPoolExecutor(os.cpu_count(), "seraplot", initializer=_limit, initargs=(True,))
+
+    def hold(self) -> bool:
+        """Enter, unless this thread is inside already. Returns whether it did."""
+        if is_first := not self.own.depth:
+            self.__enter__()
+        return is_first
 
     def __enter__(self) -> None:
         if not self.own.depth:

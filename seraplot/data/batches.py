@@ -13,6 +13,8 @@ from seraplot.data.partition import Partition
 
 # A gathered batch is this many runs of rows: enough to mix sorted rows, few enough to copy at full speed.
 _RUNS_PER_BATCH = 64
+# Each run of a store is a read of its own.
+_READS_PER_BATCH = 8
 # Batches from a file draw on this many long stretches of it at a time, each of about this many entries.
 _WINDOW_STRETCHES = 64
 _STRETCH_ENTRIES = 2**19
@@ -94,13 +96,13 @@ def _plan(partition: Partition, size: int, seed: int | None) -> tuple[list[slice
         or (size >= _RUNS_PER_BATCH and is_mixed(partition.backend, partition.y, size))
     ):
         return [slice(start, stop) for start, stop in spans(n_rows, count)], 1
-    length = max(1, size // _RUNS_PER_BATCH)
+    length = max(1, size // (_RUNS_PER_BATCH if partition.source.matrix.is_loaded else _READS_PER_BATCH))
     # A CPU copies sparse rows one by one anyway.
     if partition.source.matrix.is_sparse and not partition.backend.accelerated:
         length = min(length, 2)
     rng = np.random.default_rng([seed, partition.first_row])
     n_runs, windows = n_rows // length, [np.arange(n_rows // length)]
-    if partition.source.on_disk:
+    if partition.source.on_disk and partition.source.matrix.is_loaded:
         stretch = max(1, _STRETCH_ENTRIES * n_runs // max(1, partition.source.matrix.stored))
         stretches = np.split(windows[0], range(stretch, n_runs, stretch))
         order = rng.permutation(len(stretches))

@@ -61,6 +61,7 @@ class ClusterDataset(Dataset):
 
     backend = CPU
     is_resident = is_local = False
+    is_remote = True
 
     def __init__(
         self, client: Any, groups: list[Any], anchors: list[list[Any]], counter: Counter[str]

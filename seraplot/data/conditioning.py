@@ -92,11 +92,9 @@ def prepare(
         y_shift if len(y_shift) > 1 and y_shift.any() else float(y_shift[0]) + 0.0,
     )
     shift = None if origin.x is None else data.backend.asarray(origin.x)
-    return (
-        data.derive(_conditioned, widen, shift, y_shift.tolist() if y_shift.any() else None),
-        origin,
-        math.sqrt(square_sum / data.n_rows),
-    )
+    if not data.is_remote or (widen and data.is_single) or shift is not None or y_shift.any():
+        data = data.derive(_conditioned, widen, shift, y_shift.tolist() if y_shift.any() else None)
+    return data, origin, math.sqrt(square_sum / data.n_rows)
 
 
 def check_values(source: Source, first_row: int = 0, name: str = "X") -> float:
@@ -184,9 +182,8 @@ def _conditioned(partition: Partition, widen: bool, shift: Array, y_shift: list[
     backend, source = partition.backend, partition.source
     if widen and (source.dtype != backend.xp.float64 or shift is not None):
         source = replace(source, dtype=backend.xp.float64, shift=shift)
-    if not (source.is_direct or source.is_streamed) and source.matrix.stored <= min(
-        _CONVERT_ONCE_ENTRIES, workspace() / 64
-    ):
+    is_converted = source.matrix.is_loaded and not (source.is_direct or source.is_streamed)
+    if is_converted and source.matrix.stored <= min(_CONVERT_ONCE_ENTRIES, workspace() / 64):
         source = Source(source.whole(), backend, source.dtype)
     if y_shift and (table := partition.table):
         shifted = Dense(table.matrix.dense() - backend.asarray(y_shift), backend)

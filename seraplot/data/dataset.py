@@ -39,6 +39,7 @@ class Dataset(ABC):
     is_single: bool  # whether products with X are in float32
     is_resident: bool  # whether X is one matrix in the memory of `backend`
     is_local: bool  # whether it is one matrix in this process, in memory or on disk
+    is_remote: bool  # whether each pass waits for other processes, or for a store to decode its rows
     device: str  # where the partitions are computed
     accelerated: bool  # whether that is an accelerator
     workspace: float  # the budget of a fit on it, in bytes
@@ -124,6 +125,7 @@ class LocalDataset(Dataset):
         self.is_sparse = source.matrix.is_sparse
         self.is_single = source.dtype == source.backend.xp.float32
         self.is_local = len(partitions) == 1
+        self.is_remote = not source.matrix.is_loaded
         self.is_resident = self.is_local and not (source.is_streamed or source.on_disk)
 
     def map(self, function: Callable[..., Result], *args: Any) -> list[Result]:

@@ -29,7 +29,7 @@ class Source:
     """Reads `matrix`, which may be of any real type, and on the host while `backend` is a device.
 
     Chunks come out in `dtype` on `backend`, less `shift` if there is one.
-    `on_disk` marks a memory map, which is read in long runs and never gathered whole.
+    `on_disk` marks a memory map or a store, which is read in long runs and never gathered whole.
     """
 
     matrix: Matrix
@@ -46,7 +46,8 @@ class Source:
     @property
     def is_direct(self) -> bool:
         """Whether `matrix` can be computed with as it is."""
-        return not self.is_streamed and self.matrix.dtype == self.dtype and self.shift is None
+        is_at_hand = self.matrix.is_loaded and not self.is_streamed
+        return is_at_hand and self.matrix.dtype == self.dtype and self.shift is None
 
     @property
     def nbytes(self) -> int:
@@ -81,19 +82,19 @@ class Source:
         """For each item, the rows that `select` picks from `matrix`, ready to compute with."""
         if not self.is_streamed:
             return (self._convert(select(item)) for item in items)
-        uploads = self.backend.streamed(lambda item: self._upload(select(item)), items)
+        uploads = self.backend.streamed(lambda item: select(item).uploaded(self.backend), items)
         return map(self._convert, uploads)
 
     def take(self, rows: Array) -> Matrix:
         """The numbered rows, where `rows` is on the backend."""
         if not self.is_streamed:
             return self._convert(self.matrix.take(rows))
-        return self._convert(self._upload(self.matrix.take(self.backend.to_host(rows))))
+        return self._convert(self.matrix.take(self.backend.to_host(rows)).uploaded(self.backend))
 
     def whole(self) -> Matrix:
         """All of X at once: a copy unless `is_direct`."""
         if self.is_streamed:  # on the stream that will use it, since it outlives this call
-            return self._convert(self._upload(self.matrix))
+            return self._convert(self.matrix.uploaded(self.backend))
         return self.matrix if self.is_direct else stacked(self.over_chunks(lambda X, _: X))
 
     def rmatvec(self, values: Array) -> Array:
@@ -141,9 +142,6 @@ class Source:
             return threads * max(least, -(-max(count, cached) // threads))
         cached = max(count, matrix.n_rows * outputs // _CACHED_SCORES)
         return max(least, min(cached, -(-matrix.n_rows // min(_REPAYING_ROWS, 8 * outputs))))
-
-    def _upload(self, chunk: Matrix) -> Matrix:
-        return type(chunk)(self.backend.upload(chunk.array), self.backend)
 
     def _convert(self, chunk: Matrix) -> Matrix:
         chunk = chunk.astype(self.dtype)

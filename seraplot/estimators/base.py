@@ -1,6 +1,5 @@
 """What all four models share: fitted attributes, and the frame of a fit and of a prediction."""
 
-import copy
 import functools
 import inspect
 import os
@@ -27,6 +26,7 @@ from seraplot.estimators.outcome import Outcome
 from seraplot.estimators.parameters import Rule
 from seraplot.estimators.precision import suits_single
 from seraplot.estimators.scorer import Finish, Scorer
+from seraplot.estimators.stream_coefficients import Coefficients, as_array
 from seraplot.inputs import dask_input
 from seraplot.inputs.table import output_count
 from seraplot.inputs.target_columns import column_count
@@ -46,7 +46,7 @@ Kind = TypeVar("Kind", bound=type)
 class LinearModel(BaseEstimator):
     _classifies: ClassVar[bool]
     _own_rules: ClassVar[dict[str, Rule]]
-    _coef: np.ndarray  # (K, p)
+    _coef: Coefficients  # (K, p)
     # The defaults are for coefficients that are set by hand.
     _intercept = np.zeros(1)  # (K,), float64
     _classes: np.ndarray | None = None
@@ -64,7 +64,8 @@ class LinearModel(BaseEstimator):
     def coef_(self) -> Any:
         """The coefficients: `(p,)`, or `(K, p)` for more than two classes or several columns of y."""
         self._check_fitted()
-        return self._exposed(self._coef[0] if len(self._coef) == 1 else self._coef)
+        self._coef = coef = as_array(self._coef)  # from here on the user may write to it
+        return self._exposed(coef[0] if len(coef) == 1 else coef)
 
     @coef_.setter
     def coef_(self, coef: Any) -> None:
@@ -120,7 +121,11 @@ class LinearModel(BaseEstimator):
     @functools.cache
     def _rules(cls) -> dict[str, Rule]:
         rules = parameters.RULES | cls._own_rules
-        return {name: rules[name] for name in cls._get_param_names() if name in rules}
+        return {
+            name: Rule(rules[name].allowed, rules[name].accepts)
+            for name in cls._get_param_names()
+            if name in rules
+        }
 
     def _check_parameters(self) -> None:
         parameters.check_parameters(self, self._rules())
@@ -225,7 +230,7 @@ class LinearModel(BaseEstimator):
                 of_y = {"_classes": training.classes, "_is_multilabel": training.is_multilabel}
                 outcome = run(training, known | names | of_y)
                 own = outcome.attributes
-                if "_coef" in own:
+                if "_coef" in own and "_scores_in_single" not in own:
                     own["_scores_in_single"] = suits_single(
                         training.data, own["_coef"], own["_intercept"], self._classifies
                     )
@@ -248,7 +253,7 @@ class LinearModel(BaseEstimator):
     def _column_names(self, X: Any) -> dict[str, Any]:
         if not hasattr(X, "columns"):
             return {}
-        probe = copy.copy(self)
+        probe = BaseEstimator()
         validate_data(probe, _named(X), skip_check_array=True, ensure_2d=False)
         return {name: value for name, value in vars(probe).items() if name == "feature_names_in_"}
 
@@ -257,21 +262,27 @@ class LinearModel(BaseEstimator):
 
     def _previous_model(self, training: Training, origin: Origin) -> Model:
         """The fitted model as the start of a fit on `training`."""
-        data, backend = training.data, training.data.backend
-        (scorer := self._own_scorer()).check_width(data.n_columns)
-        if self._is_multilabel or training.is_multilabel or not self._classifies:
-            self._check_target_columns(
-                data.n_outputs if training.is_multilabel or not self._classifies else 1
-            )
+        self._check_continuation(training)
         if self._classes is not None and not np.array_equal(self._classes, np.asarray(training.classes)):
             raise ValueError(
                 f"warm_start=True needs the classes of the last fit, {self._classes.tolist()}, "
                 f"but y has {np.asarray(training.classes).tolist()}."
             )
-        if len(self._coef) != data.n_outputs:
-            raise ValueError(f"coef_ has {len(self._coef)} rows, but y needs {data.n_outputs}.")
-        b = (scorer.intercept - origin.offset(self._coef)) * self.fit_intercept
-        return Model(backend.asarray(origin.kept(self._coef).astype(float)), backend.asarray(b))
+        self._check_rows_of_coef(training.data.n_outputs)
+        coef, backend = as_array(self._coef), training.data.backend
+        b = (self._own_scorer().intercept - origin.offset(coef)) * self.fit_intercept
+        return Model(backend.asarray(origin.kept(coef).astype(float)), backend.asarray(b))
+
+    def _check_continuation(self, training: Training) -> None:
+        """That X and y have the columns of the last fit."""
+        self._own_scorer().check_width(training.data.n_columns)
+        has_columns = training.is_multilabel or not self._classifies
+        if has_columns or self._is_multilabel:
+            self._check_target_columns(training.data.n_outputs if has_columns else 1)
+
+    def _check_rows_of_coef(self, count: int) -> None:
+        if len(self._coef) != count:
+            raise ValueError(f"coef_ has {len(self._coef)} rows, but y needs {count}.")
 
     def _check_target_columns(self, count: int) -> None:
         expected = len(self._coef) if self._is_multilabel or not self._classifies else 1

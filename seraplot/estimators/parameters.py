@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, ParamSpec
 
@@ -13,12 +13,14 @@ from seraplot.backend.devices import DEVICE_PATTERN
 from seraplot.data.conditioning import MAX_MAGNITUDE
 
 Arguments = ParamSpec("Arguments")
+_IMMUTABLE = {bool, int, float, str, type(None)}
 
 
 @dataclass(frozen=True)
 class Rule:
     allowed: str  # completes "must be ..."
     accepts: Callable[[Any], bool]
+    passed: list[Any] = field(default_factory=lambda: [object()], compare=False)  # the last value that did
 
     def or_none(self) -> "Rule":
         return Rule(f"{self.allowed}, or None", lambda value: value is None or self.accepts(value))
@@ -112,10 +114,13 @@ OPTIONAL_TOL = _NOT_NEGATIVE.or_none()
 
 def check_parameters(estimator: Any, rules: dict[str, Rule]) -> None:
     for name, rule in rules.items():
-        if not rule.accepts(value := getattr(estimator, name)):
-            raise ValueError(
-                f"The {name!r} parameter of {type(estimator).__name__} must be {rule.allowed}; got {value!r}."
-            )
+        # A stream is checked at each call, with the very same values.
+        if (value := getattr(estimator, name)) is not rule.passed[0]:
+            if not rule.accepts(value):
+                owner = type(estimator).__name__
+                raise ValueError(f"The {name!r} parameter of {owner} must be {rule.allowed}; got {value!r}.")
+            if type(value) in _IMMUTABLE:
+                rule.passed[0] = value
 
 
 def refuse_ignored(estimator: Any, rules: dict[str, Rule]) -> None:

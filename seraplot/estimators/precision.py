@@ -4,10 +4,10 @@ import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix, stacked
-from seraplot.data.columns import narrowed_to_used
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
+from seraplot.estimators.stream_coefficients import Coefficients, for_rows
 from seraplot.solvers.problem import EPS
 
 _SAMPLE_ROWS = 128
@@ -15,13 +15,13 @@ _SAMPLE_ROWS = 128
 _HARMLESS = 1e-3
 
 
-def suits_single(data: Dataset, coef: np.ndarray, intercept: np.ndarray, classifies: bool) -> bool:
+def suits_single(data: Dataset, coef: Coefficients, intercept: np.ndarray, classifies: bool) -> bool:
     """Judged on a few rows, in the user's units. An offset in X or y makes the terms of a score large."""
     if not data.is_single or coef.dtype != np.float32:
         return False
     backend = data.backend
     pieces, targets = zip(*data.map(_sample, classifies), strict=True)
-    X, w = narrowed_to_used(stacked(pieces).astype(backend.xp.float64), coef)
+    X, w = for_rows(stacked(pieces).astype(backend.xp.float64), coef)
     w = backend.floats(w)
     products, squares = backend.read(X.scores(w), X.square_scores(w * w))
     error = EPS[True] * (np.sqrt(squares.mean(axis=1)) + abs(intercept))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from seraplot.estimators import streams
+from seraplot.estimators.stream_coefficients import as_array
 from seraplot.persistence import values
 from seraplot.persistence.files import Record
 
@@ -32,7 +33,10 @@ def described(model: Any) -> dict[str, Any]:
 
 def to_record(model: Any, fitted: dict[str, Any]) -> Record:
     """The parameters of `model` with the `fitted` attributes."""
-    arrays, classes = {"coef": fitted["_coef"], "intercept": fitted["_intercept"]}, fitted.get("_classes")
+    arrays, classes = (
+        {"coef": as_array(fitted["_coef"]), "intercept": fitted["_intercept"]},
+        fitted.get("_classes"),
+    )
     document = described(model) | {
         "attributes": {name: values.encode(fitted[name]) for name in _PLAIN_ATTRIBUTES if name in fitted},
     }
@@ -42,8 +46,8 @@ def to_record(model: Any, fitted: dict[str, Any]) -> Record:
         document |= {"classes": values.encode(classes.tolist()), "classes_dtype": classes.dtype.kind}
     elif classes is not None:
         arrays["classes"] = classes
-    record = Record(document, arrays)
-    return streams.with_stream(record, fitted["_stream"]) if fitted.get("_stream") else record
+    stream = streams.stream_record(fitted["_stream"]) if fitted.get("_stream") else Record({}, {})
+    return Record(document | stream.document, arrays | stream.arrays)
 
 
 def from_record(kind: type, record: Record) -> Any:
@@ -66,6 +70,8 @@ def from_record(kind: type, record: Record) -> Any:
     if "feature_names" in document:
         fitted["feature_names_in_"] = np.array(document["feature_names"], object).reshape(n_columns)
     if "stream" in document:
-        fitted["_stream"] = streams.read_stream(record)
+        fitted["_stream"] = stream = streams.read_stream(record)
+        if stream.shape != coef.shape:
+            raise ValueError("the coefficients and the stream do not match")
     vars(model).update(fitted)
     return model

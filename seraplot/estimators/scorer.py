@@ -11,9 +11,9 @@ from seraplot.backend import memory
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.interchange import locate
 from seraplot.backend.matrix import Matrix
-from seraplot.data.columns import narrowed_to_used
 from seraplot.data.conditioning import check_values
 from seraplot.data.source import Source
+from seraplot.estimators.stream_coefficients import Coefficients, for_rows
 from seraplot.inputs import dask_input
 from seraplot.inputs.features import Features, read_features
 
@@ -34,7 +34,7 @@ def mean_r2(errors: np.ndarray, spreads: np.ndarray) -> float:
 @dataclass(frozen=True)
 class Scorer:
     name: str  # of the model, for messages
-    coef: np.ndarray  # (K, p)
+    coef: Coefficients  # (K, p)
     intercept: np.ndarray  # (K,)
     is_single: bool  # whether float32 is precise enough for its scores
 
@@ -75,7 +75,7 @@ class Scorer:
         is_single = features.is_single and self.is_single
         dtype = xp.float32 if is_single else xp.float64
         with backend.active(), memory.budget(memory.prediction_workspace(backend)):
-            matrix, w = narrowed_to_used(features.matrix, self.coef)
+            matrix, w = for_rows(features.matrix, self.coef)
             w, b = xp.astype(w, dtype, copy=False), backend.asarray(self.intercept)[:, None]
 
             def predict(chunk: Matrix, _: slice) -> Array:

@@ -172,8 +172,8 @@ class SGDClassifier(LinearClassifier, SGD):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Take one pass over a chunk of any size, going on from earlier calls or from `fit`.
 
-        The first call needs `classes`: every label that any chunk will hold.
-        A y of several columns needs none.
+        The first call needs `classes`: the labels that chunks may hold. A later call may give more, which
+        extends the model. A y of several columns needs none.
         """
         if isinstance(self.class_weight, str):
             raise ValueError(
@@ -188,19 +188,28 @@ class SGDClassifier(LinearClassifier, SGD):
             return self._learn_chunk(X, y, sample_weight, None)
         if self._is_multilabel:
             self._check_target_columns(1)
+        return self._learn_chunk(X, y, sample_weight, self._stream_classes(classes))
+
+    def _stream_classes(self, classes: Any) -> np.ndarray:
         known = self._sorted_classes()
-        if classes is None and known is None:
-            raise ValueError("classes must be passed on the first call to partial_fit.")
-        if classes is not None:
-            classes = list(classes) if isinstance(classes, set | frozenset) else in_memory(classes)
-            classes = read_labels(
-                classes, len(classes) if hasattr(classes, "__len__") else classes.shape[0]
-            ).classes
-            if known is not None and not np.array_equal(classes, known):
-                raise ValueError(
-                    f"classes={classes.tolist()} differs from those of the model, {known.tolist()}."
-                )
-        return self._learn_chunk(X, y, sample_weight, classes if known is None else known)
+        if classes is None:
+            if known is None:
+                raise ValueError("classes must be passed on the first call to partial_fit.")
+            return known
+        labels = [] if known is None else known.tolist()
+        is_plain = isinstance(classes, np.ndarray | list)
+        if known is not None and is_plain and np.asarray(classes).tolist() == labels:
+            return known
+        classes = list(classes) if isinstance(classes, set | frozenset) else in_memory(classes)
+        classes = read_labels(
+            classes, len(classes) if hasattr(classes, "__len__") else classes.shape[0]
+        ).classes
+        if lost := set(labels) - set(classes.tolist()):
+            raise ValueError(
+                f"classes={classes.tolist()} differs from those of the model, {labels}, and lacks "
+                f"{[label for label in labels if label in lost]}. A stream can only gain classes."
+            )
+        return classes if known is None or len(classes) > len(known) else known
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:

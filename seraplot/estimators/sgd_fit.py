@@ -1,25 +1,30 @@
 """How both SGD models are fitted: whole, or a chunk at a time."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from seraplot.backend.cpu import CPU
+from seraplot.data.conditioning import check_values, widened
 from seraplot.data.dataset import Dataset
+from seraplot.data.partition import total_weight
 from seraplot.estimators.base import LinearModel
 from seraplot.estimators.history import History
-from seraplot.estimators.outcome import Outcome, coefficients
-from seraplot.estimators.streams import stream_on
+from seraplot.estimators.outcome import Outcome
+from seraplot.estimators.stream_coefficients import StreamCoefficients, as_array
+from seraplot.estimators.streams import read_stream, stream_record
 from seraplot.inputs import dask_input
 from seraplot.inputs.training import NoWeightError, Training
+from seraplot.objectives.losses import Loss
 from seraplot.objectives.penalty import Penalty
-from seraplot.solvers import stream
 from seraplot.solvers.methods import minibatch
+from seraplot.solvers.methods.resident import only_partition
 from seraplot.solvers.methods.steps import Options
 from seraplot.solvers.problem import Model
-from seraplot.solvers.stream import Stream
+from seraplot.solvers.streams import starts
+from seraplot.solvers.streams.learning import Learner, default_batch_size
+from seraplot.solvers.streams.plain import learn_plainly
+from seraplot.solvers.streams.stream import Stream
 
 
 class SGD(LinearModel):
@@ -101,42 +106,72 @@ class SGD(LinearModel):
         ]
 
     def _step_stream(self, training: Training, known: dict[str, Any]) -> Outcome:
-        (data, origin, _), backend = self._prepared(training.data, may_shift=False), training.data.backend
-        chunk, posing = (
-            stream.Chunk(data, self._loss_on(data), self._penalty(), bool(self.fit_intercept)),
-            self._posing(),
-        )
-        seen = vars(self).get("t_", 0)  # coefficients that were set by hand have seen no rows
-        if not self.__sklearn_is_fitted__():
-            state = stream.start(chunk, bool(self.precondition))
-        else:
-            model = self._previous_model(training, origin)
-            known |= {name: value for name, value in vars(self).items() if name == "feature_names_in_"}
-            if posing != self._posed:  # another problem, for which the model is only a start
-                state = Stream(model, model, 0, 0.0)
-            elif self._stream is not None and self._is_own_stream():
-                state = stream_on(self._stream, CPU, backend)
-            else:
-                state = Stream(model, model, seen, seen * chunk.weight / data.n_rows)
+        data, fitted, fit_intercept = training.data, vars(self), bool(self.fit_intercept)
+        partition, loss, posing = only_partition(data), self._loss_on(data), self._posing()
+        check_values(partition.source)
+        stream, partition = self._stream_for(training, loss, posing), widened(partition)
+        stream.is_averaged, measured = bool(self.average), stream.hessian.rows
         with History(type(self).__name__, None, 1, self.verbose) as history:
-            options = self._minibatch_options(data, self._seed(), stream.default_batch_size(data, state))
-            state, objective = stream.learn(chunk, options, state)
-            history.add({"objective": float(objective.sum()), "method": "stream", "passes": 1.0})
-        counts = {"n_iter_": 1, "t_": seen + data.n_rows, "history_": history.entries}
-        own = {"_stream": stream_on(state, backend, CPU), "_posed": posing}
-        average = Model(1.0 * state.average.w, state.average.b)  # users may write to `coef_`
-        return Outcome(known | counts | own | coefficients(backend, average, origin, training.is_single))
+            if self.precondition:
+                options = self._minibatch_options(data, self._seed(), default_batch_size(stream, partition))
+                objective = Learner(stream, loss, fit_intercept, options).learn(partition)
+            else:
+                options = self._minibatch_options(data, self._seed(), None)
+                objective = learn_plainly(stream, partition, loss, fit_intercept, options)
+            history.add({"objective": objective, "method": "stream", "passes": 1.0})
+        is_single = training.is_single and stream.fits_single()
+        own: dict[str, Any] = {"_coef": StreamCoefficients(stream, np.float32 if is_single else np.float64)}
+        own |= {"_intercept": stream.intercept(), "_stream": stream, "_posed": posing}
+        # Coefficients that were set by hand have seen no rows.
+        own |= {"n_iter_": 1, "t_": fitted.get("t_", 0) + partition.n_rows, "history_": history.entries}
+        kept = ["feature_names_in_"] * self.__sklearn_is_fitted__()
+        kept += ["_scores_in_single"] * (is_single and 0 < measured == stream.hessian.rows)
+        return Outcome(known | own | {name: fitted[name] for name in kept if name in fitted})
 
-    def _is_own_stream(self) -> bool:
-        """Whether the coefficients are still the stream's, and have not been set by hand."""
-        assert self._stream is not None
-        average = self._stream.average
-        return np.array_equal(average.b, self._intercept) and np.array_equal(
-            average.w.astype(self._coef.dtype), self._coef
-        )
+    def _stream_for(self, training: Training, loss: Loss, posing: list[Any]) -> Stream:
+        """The stream that the chunk goes on with. The model is not changed."""
+        data, penalty = training.data, self._penalty()
+        slot_type = starts.slot_type(data) if self.precondition else None
+        if not self.__sklearn_is_fitted__():
+            is_level = self.fit_intercept and self.precondition  # the textbook rule starts from zero
+            b = starts.first_intercept(data, loss) if is_level else np.zeros(data.n_outputs)
+            return Stream.from_zero(b, data.n_columns, penalty, slot_type)
+        self._check_continuation(training)
+        is_same = posing == self._posed  # for another problem, the model is only a start
+        if not (stream := self._own_stream() if is_same else None):
+            model = Model(as_array(self._coef), self._own_scorer().intercept * self.fit_intercept)
+            stream = Stream.starting_at(model, penalty, slot_type)
+            if is_same and (seen := vars(self).get("t_", 0)):
+                stream.unit = data.sum(total_weight) / data.n_rows
+                stream.rows_seen, stream.weight_seen = seen, seen * stream.unit
+                stream.memory = stream.weight_seen / vars(self).get("n_iter_", 1)
+        old, new = self._classes, training.classes
+        if old is not None and new is not None and len(old) < len(new):
+            return starts.with_classes(
+                stream, np.searchsorted(new, old), len(new), loss, bool(self.fit_intercept)
+            )
+        self._check_rows_of_coef(data.n_outputs)
+        return stream
+
+    def _own_stream(self) -> Stream | None:
+        """The stream, unless coefficients have since been set by hand or written to."""
+        stream, coef = self._stream, self._coef
+        if stream is None or stream.intercept().tolist() != self._intercept.tolist():
+            return None
+        is_own = isinstance(coef, StreamCoefficients) or np.array_equal(stream.coefficients(coef.dtype), coef)
+        return stream if is_own else None
 
     def __getstate__(self) -> dict[str, Any]:
+        """A stream is stored as in a file, and in place of its own coefficients."""
         state = dict(super().__getstate__())
         if self._stream is not None:
-            state["_stream"] = replace(self._stream, inverse=None)
+            state["_stream"] = stream_record(self._stream)
+            state["_coef"] = np.dtype(self._coef.dtype) if self._own_stream() else as_array(self._coef)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state.get("_stream"):
+            self._stream = read_stream(state["_stream"])
+            if isinstance(state["_coef"], np.dtype):
+                self._coef = StreamCoefficients(self._stream, state["_coef"])

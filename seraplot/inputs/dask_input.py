@@ -16,6 +16,7 @@ import numpy as np
 from seraplot.backend import devices
 from seraplot.backend.cpu import CPU
 from seraplot.backend.matrix import spans
+from seraplot.backend.stored import is_store
 from seraplot.data.cluster import ClusterDataset
 from seraplot.data.dataset import Dataset
 from seraplot.inputs.table import Table, local_dataset
@@ -31,7 +32,9 @@ def is_collection(value: Any) -> bool:
 
 def in_memory(value: Any) -> Any:
     """A vector that goes with an X in memory, which it may as well join there."""
-    return value.compute() if is_collection(value) else value
+    if is_collection(value):
+        return value.compute()
+    return value[0 : value.shape[0]] if is_store(value) and value.shape else value
 
 
 @contextmanager
@@ -130,9 +133,11 @@ def aligned_chunks(client: Any, X: Any, y: Any, weights: Any, classifies: bool) 
         return sorted(futures_of(collection), key=lambda future: future.key[1:])
 
     blocks = chunk_futures(X)
-    shapes = client.gather(client.map(np.shape, blocks))
-    blocks = [block for block, shape in zip(blocks, shapes, strict=True) if shape[0]]
-    sizes = [shape[0] for shape in shapes if shape[0]]
+    sizes = list(X.chunks[0]) if hasattr(X, "chunks") else [math.nan]
+    if np.isnan(sizes).any():
+        sizes = [shape[0] for shape in client.gather(client.map(np.shape, blocks))]
+    blocks = [block for block, size in zip(blocks, sizes, strict=True) if size]
+    sizes = [size for size in sizes if size]
     if not sizes:
         raise ValueError("X has no rows: found 0 sample(s) while a minimum of 1 is required.")
     starts = np.cumsum([0, *sizes]).tolist()

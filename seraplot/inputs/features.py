@@ -1,5 +1,6 @@
 """X as users have it, as a matrix where it lies."""
 
+import math
 import mmap
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
 from seraplot.backend.interchange import locate
 from seraplot.backend.matrix import Csr, Dense, Matrix
+from seraplot.backend.stored import RUN_ENTRIES, Stored, is_store
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ def read_features(X: Any) -> Features:
     """Check everything about X but its values, which the first pass over it checks."""
     located = locate(X)
     array, backend = located.value, located.backend
+    # BLAS cannot read rows that lie at odd addresses, as those out of a message may.
+    if backend is CPU and (
+        is_store(array) or (type(array) in (np.ndarray, np.memmap) and not array.flags.aligned)
+    ):
+        _check_shape(shape := tuple(array.shape))
+        array = _opened(array) if math.prod(shape) > RUN_ENTRIES else _loaded(array)
+    if isinstance(array, Stored):
+        return Features(array, array.dtype.kind == "f" and array.dtype.itemsize < 8, True, located.give_back)
     if hasattr(array, "iloc") and array.ndim == 2 and _is_sparse_frame(array):
         array = array.sparse.to_coo()
     is_sparse = not isinstance(array, np.ndarray) and hasattr(array, "tocsr")
@@ -49,6 +59,20 @@ def read_features(X: Any) -> Features:
     if backend is CPU and not (on_disk or array.flags.forc or _suits_blas(array)):
         array = np.ascontiguousarray(array)
     return Features(Dense(array, backend), is_single, on_disk, located.give_back)
+
+
+def _loaded(store: Any) -> Any:
+    rows = store[0 : store.shape[0]]
+    return np.require(rows, requirements="A") if isinstance(rows, np.ndarray) else rows
+
+
+def _opened(store: Any) -> Any:
+    """Dense numbers stay in their store. Sparse rows are loaded."""
+    if hasattr(first := store[0:1], "tocsr"):
+        return _loaded(store)
+    if (dtype := np.asarray(first).dtype).kind not in "biuf":
+        _check_type(dtype, np)
+    return Stored(store)
 
 
 def _host_array(X: Any) -> np.ndarray:

@@ -103,14 +103,14 @@ def read_labels(values: Any, n_rows: int, first_row: int = 0) -> Labels:
             labels = read_labels(np.asarray(distinct), len(distinct))
             return Labels(labels.classes, Vector(labels.codes.values.take(codes), CPU))
     vector = read_vector(values, "y", n_rows)
-    array, backend, xp = vector.values, vector.backend, vector.backend.xp
+    array, backend = vector.values, vector.backend
     with backend.active():
         if backend is CPU and array.dtype.kind in "OSUT":
             classes, codes = _encode_objects(array, first_row)
         else:
-            if xp.isdtype(array.dtype, "complex floating"):
+            if backend.kind(array.dtype) == "c":
                 raise ValueError("Complex data not supported: y holds complex numbers.")
-            if xp.isdtype(array.dtype, "real floating"):
+            if backend.kind(array.dtype) == "f":
                 _check_range(backend.floats(array), backend, "y", first_row)
             classes, codes = _encode_sortable(array, backend)
     if classes.dtype.kind in "Mm" and np.isnat(classes).any():
@@ -130,7 +130,7 @@ def _encode_sortable(array: Array, backend: Backend) -> tuple[np.ndarray, Array]
     if array.dtype == xp.bool:
         numbers, codes = _encode_sortable(xp.astype(array, xp.int8), backend)
         return numbers.astype(bool), codes
-    if array.shape[0] and xp.isdtype(array.dtype, ("integral", "real floating")):
+    if array.shape[0] and backend.kind(array.dtype) in "iuf":
         first, last = xp.min(array), xp.max(array)
         ends, is_last = backend.read(first, last), array == last
         # Two classes need no sort.

@@ -1,5 +1,6 @@
 """The losses by the names that the estimators give them."""
 
+import functools
 import math
 
 from seraplot.objectives.logistic import Logistic
@@ -7,6 +8,7 @@ from seraplot.objectives.losses import Loss
 from seraplot.objectives.piecewise import MarginLoss, PinballLoss, SquaredError, TubeLoss
 
 
+@functools.cache
 def classification_loss(name: str) -> Loss:
     return {
         "hinge": MarginLoss(smoothing=0.0, cap=1.0),
@@ -16,6 +18,7 @@ def classification_loss(name: str) -> Loss:
     }[name]
 
 
+@functools.lru_cache(maxsize=16)
 def regression_loss(name: str, epsilon: float, quantile: float = 0.5) -> Loss:
     epsilon = float(epsilon)
     return {

@@ -23,7 +23,7 @@ import psutil
 
 from seraplot.persistence.migrations import MIGRATIONS
 
-FORMAT, VERSION = "seraplot", 3
+FORMAT, VERSION = "seraplot", 4
 MAX_BYTES = 2**35
 MAX_DOCUMENT_BYTES = 2**28
 _IDLE_SECONDS = 24 * 3600

@@ -46,8 +46,25 @@ def _from_version_2(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> 
     return document, arrays
 
 
+def _from_version_3(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Contents:
+    """A stream keeps its iterate, its average and its counts, and measures its Hessian anew."""
+    if not (old := document.get("stream")):
+        return document, arrays
+    curvature, threshold = document["attributes"]["_posed"][2:4]
+    stream = {name: old[name] for name in ("rows_seen", "weight_seen")}
+    stream |= {"memory": old["weight_seen"], "unsettled": 0.0, "unsettled_entries": 0, "is_averaged": True}
+    stream["unit"] = old["weight_seen"] / old["rows_seen"]
+    stream |= {"penalty": {"curvature": curvature, "threshold": threshold}, "evidence": {}, "hessian": {}}
+    new = {name: array for name, array in arrays.items() if not name.startswith("stream/hessian")}
+    if arrays:
+        new.pop("stream/objective", None)
+        new |= {"stream/losses": np.zeros(0), "stream/sums": np.zeros((5 if threshold else 3, 1))}
+    return document | {"stream": stream}, new
+
+
 # The entry at index v − 1 turns version v into version v + 1.
 MIGRATIONS: list[Callable[[dict[str, Any], dict[str, np.ndarray]], Contents]] = [
     _from_version_1,
     _from_version_2,
+    _from_version_3,
 ]

@@ -11,7 +11,7 @@ from seraplot.solvers.expansion import Expansion
 from seraplot.solvers.feasibility import beyond_round_off
 from seraplot.solvers.lasso import ActiveSet, exact_lasso_step
 from seraplot.solvers.method import STEP_PASSES
-from seraplot.solvers.preconditioner import LASSO_COLUMNS, hessian_rows
+from seraplot.solvers.preconditioner import hessian_rows, is_small_lasso
 from seraplot.solvers.problem import Model, Problem
 from seraplot.solvers.searches import conjugate_gradients
 
@@ -137,10 +137,12 @@ class IndependentSystem(NewtonSystem):
         # A row of the Hessian costs about (p + 32) / 25 rows of a pass, and iterating takes four passes.
         is_cheap = local.most_curved * (data.n_columns + 32) <= 100 * data.n_rows
         is_cheap &= local.most_curved * data.n_columns <= _EXACT_ENTRIES
-        is_small_lasso = not penalty.is_smooth and data.n_columns <= LASSO_COLUMNS
-        rows = data.n_rows if is_cheap or is_small_lasso else hessian_rows(data)
+        rows = data.n_rows if is_cheap or is_small_lasso(data, penalty) else hessian_rows(data)
+        rows = local.measured_rows or rows
         self.inverse = inverse = local.preconditioner(rows, has_exact_mean=True)
-        self.is_exact = inverse.moments.is_full and local.most_curved <= rows
+        self.is_exact = (
+            inverse.moments.is_full and (data.n_rows if local.measured_rows else local.most_curved) <= rows
+        )
         gb = local.loss_gradient.b
         self.gradient = inverse.centred(local.loss_gradient.w + penalty.gradient(local.model.w), gb)
         self._intercept_gain = gb * gb * inverse.intercept_step

@@ -13,11 +13,13 @@ from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.solvers import moments
 from seraplot.solvers.moments import Moments, Request
-from seraplot.solvers.preconditioner import Preconditioner, suits_full_hessian
+from seraplot.solvers.preconditioner import Preconditioner, hessian_rows, is_small_lasso, suits_full_hessian
 from seraplot.solvers.problem import Model, Problem
 
 # Curved rows are copied while they are under this share of all rows and, if dense, this many entries.
 _COPIED_SHARE, _COPIED_ENTRIES = 0.3, 2**22
+# So many multiplications take as long as the waits that an exact Hessian saves.
+_REMOTE_WORK = 2**31
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,11 @@ class Expansion:
     ) -> None:
         backend = problem.backend
         self.problem, self.smooth, self.model = problem, smooth, model
-        self.rows, (v, sums) = problem.data.update(
-            _differentiate, problem.loss, smooth, scores, multipliers, shift
+        # Where a pass is a wait, the same one measures the Hessian.
+        self.measured_rows = remote_hessian_rows(problem)
+        request = self._request(self.measured_rows, has_exact_mean=True) if self.measured_rows else None
+        self.rows, (v, sums, self._measured) = problem.data.update(
+            _differentiate, problem.loss, smooth, scores, multipliers, shift, request
         )
         problem.work.passes += 1
         sums = problem.cost * sums
@@ -72,21 +77,27 @@ class Expansion:
         self.movement: np.ndarray = moves
 
     def preconditioner(self, rows: float, has_exact_mean: bool = False) -> Preconditioner:
-        """From about `rows` of the curved rows."""
+        """From about `rows` of the curved rows, unless it has `measured_rows`."""
         problem, data = self.problem, self.problem.data
-        request = Request(
-            cost=problem.cost,
-            is_centred=problem.fit_intercept,
-            is_full=suits_full_hessian(data, problem.penalty),
-            share=rows / data.n_rows if self.most_curved > rows else 1.0,
-            has_exact_mean=has_exact_mean,
-        )
-        if problem.loss.is_quadratic:  # all outputs have one Hessian
+        request = self._request(rows if self.most_curved > rows else data.n_rows, has_exact_mean)
+        if self._measured:
+            found = moments.merged(data.backend, self._measured)
+        elif problem.loss.is_quadratic:  # all outputs have one Hessian
             found = moments.with_heavy_block(data, moments.of_rows, request)
         else:
             found = moments.with_heavy_block(data, _curvature_moments, request, self.rows)
         problem.work.passes += self._curved_pass
         return Preconditioner(data, found, problem.penalty, problem.fit_intercept, problem.penalty.curvature)
+
+    def _request(self, rows: float, has_exact_mean: bool) -> Request:
+        problem = self.problem
+        return Request(
+            cost=problem.cost,
+            is_centred=problem.fit_intercept,
+            is_full=suits_full_hessian(problem.data, problem.penalty),
+            share=min(1.0, rows / problem.data.n_rows),
+            has_exact_mean=has_exact_mean,
+        )
 
     def loss_product(self, direction: Model) -> tuple[Array, Array]:
         """The loss's Hessian times a direction: its parts in w and in b."""
@@ -99,6 +110,15 @@ class Expansion:
         data = self.problem.data
         share = _copied_share(data.backend, data.stored, data.is_sparse)
         return _COPIED_SHARE if self.most_curved * data.n_outputs < share * data.n_rows else 1.0
+
+
+def remote_hessian_rows(problem: Problem) -> int:
+    """How many rows a full Hessian of remote data is drawn from, or 0 for any other Hessian."""
+    data = problem.data
+    if not (data.is_remote and suits_full_hessian(data, problem.penalty)):
+        return 0
+    is_cheap = data.n_outputs * data.n_rows * data.n_columns**2 <= _REMOTE_WORK
+    return data.n_rows if is_cheap or is_small_lasso(data, problem.penalty) else hessian_rows(data)
 
 
 def gram_product(partition: Partition, weights: Array, direction: Model) -> tuple[Array, Array]:
@@ -117,8 +137,14 @@ def _copied_share(backend: Backend, stored: int, is_sparse: bool) -> float:
 
 
 def _differentiate(
-    partition: Partition, loss: Loss, smooth: Loss, scores: Array, multipliers: Array, shift: Array
-) -> tuple[RowTerms, tuple[Array, Array]]:
+    partition: Partition,
+    loss: Loss,
+    smooth: Loss,
+    scores: Array,
+    multipliers: Array,
+    shift: Array,
+    request: Request | None,
+) -> tuple[RowTerms, tuple[Array, Array, list[Moments]]]:
     backend, xp = partition.backend, partition.backend.xp
     shifted = scores if multipliers is None else scores - shift * multipliers
 
@@ -142,8 +168,16 @@ def _differentiate(
         ]
         return u, curvature, (X.rmatvec(beta), backend.stack(sums))
 
-    duals, curvatures, sums = row_pass(partition, differentiate)
-    return RowTerms(shifted, duals, curvatures, partition), sums
+    duals, curvatures, (v, sums) = row_pass(partition, differentiate)
+    terms = RowTerms(shifted, duals, curvatures, partition)
+    if request is None:
+        return terms, (v, sums, [])
+    found = (
+        moments.of_rows(partition, request)
+        if loss.is_quadratic
+        else _curvature_moments(partition, request, terms)
+    )
+    return terms, (v, sums, [found])
 
 
 def _curvature_moments(partition: Partition, request: Request, terms: RowTerms) -> Moments:

@@ -115,12 +115,14 @@ def merged(backend: Backend, parts: list[Moments]) -> Moments:
         return parts[0]
     weight = summed([part.weight for part in parts])
     mean = summed([part.weight[:, None] * part.mean for part in parts]) / (weight[:, None] + TINY)
-    scatter = 0.0
+    moves = backend.stack([(part.mean - mean) * backend.xp.sqrt(part.weight)[:, None] for part in parts])
+    if parts[0].is_full:
+        moves = backend.xp.permute_dims(moves, (1, 0, 2))
+        scatter = moves.mT @ moves
+    else:
+        scatter = backend.xp.sum(moves * moves, axis=0)
     for part in parts:
-        moved = (part.mean - mean) * backend.xp.sqrt(part.weight)[:, None]
-        scatter = (
-            scatter + part.scatter + (moved[:, :, None] * moved[:, None, :] if part.is_full else moved**2)
-        )
+        scatter += part.scatter
     if (heavy := parts[0].heavy) is None:
         return Moments(weight, mean, scatter)
     block = merged(backend, [part.of_heavy(backend) for part in parts]).scatter

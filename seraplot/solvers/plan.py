@@ -73,7 +73,9 @@ def plan_for(
     first = subsample = Subsample(functools.partial(solve_part, Role.SAMPLE))
     if sgd and not sgd.precondition:
         first = PlainMinibatch(sgd, hands_over=has_tol)
-    elif sgd:  # later epochs only pay under L1, where they clear the support for Newton's active set
+    elif (
+        sgd and not it.prefers_sample
+    ):  # later epochs only pay under L1, where they clear the support for Newton's active set
         first = Minibatch(sgd, epochs=4 if it.is_wide_l1 else 1)
     column_set = ColumnSet(functools.partial(solve_part, Role.COLUMN_SET))
     is_textbook = isinstance(first, PlainMinibatch)
@@ -84,7 +86,7 @@ def plan_for(
             + [QuasiNewton(_most_trials(problem)), SoftmaxNewton()]
         )
     table: list[tuple[Method, bool]] = [
-        (first, is_textbook or ((bool(sgd) or it.is_sampled) and not it.shares_work)),
+        (first, is_textbook or ((bool(sgd) or it.is_sampled or it.prefers_sample) and not it.shares_work)),
         (NormalEquations(), it.suits_normal_equations),
         (Stacked(), it.suits_stack),
         (column_set, it.suits_column_set),
@@ -146,6 +148,8 @@ class _Traits:
             and (is_programme or (_is_small(problem) and is_hard_for_newton))
         )
 
+        # An epoch takes three passes, and its batches must mix rows from all over a store.
+        self.prefers_sample = data.is_remote and role is Role.WHOLE and working_rows(problem) < n
         self.is_sampled = self.suits_working_set and working_rows(problem) < n
         has_all_rows = role in (Role.WHOLE, Role.COLUMN_SET)
         has_many = data.n_outputs >= _MANY and has_all_rows
@@ -154,7 +158,7 @@ class _Traits:
         is_one_solve = self.suits_interior and n <= _ONE_SOLVE_ROWS[on_gpu]
         self.suits_stack = has_many and not is_one_solve and _has_short_lists(problem)
         self.suits_normal_equations = (
-            data.n_outputs > 1 or not penalty.is_smooth
+            data.n_outputs > 1 or not penalty.is_smooth or data.is_remote
         ) and suits_normal_equations(problem)
         self.suits_quasi_newton = (
             (has_many or (has_all_rows and is_light_l1))

@@ -38,6 +38,11 @@ def suits_full_hessian(data: Dataset, penalty: Penalty) -> bool:
     return p <= _FULL_COLUMNS[accelerated] and 64 * data.n_outputs * p * p <= workspace() * 0.7
 
 
+def is_small_lasso(data: Dataset, penalty: Penalty) -> bool:
+    """Whether an L1 step is solved on the exact Hessian."""
+    return not penalty.is_smooth and data.n_columns <= LASSO_COLUMNS
+
+
 def hessian_rows(data: Dataset) -> int:
     """How many rows a full Hessian is estimated from: fewer where it would cost many passes."""
     p = data.n_columns

@@ -9,18 +9,19 @@ import numpy as np
 from seraplot.backend.base import TINY, Array, Backend
 
 _LINE_TRIALS = 40
-# A line search ends where the slope is this share of what it was.
-_FLAT_ENOUGH = 0.1
 
 
 def line_search(
-    derivatives: Callable[[np.ndarray], np.ndarray], first_slope: np.ndarray, longest: float
+    derivatives: Callable[[np.ndarray], np.ndarray],
+    first_slope: np.ndarray,
+    longest: float,
+    flat: float = 0.1,
 ) -> np.ndarray:
     """Steps near the minima of convex functions of one variable, whose slopes at 0 are `first_slope`.
 
-    `derivatives(steps)` gives the slopes and the curvatures, (2, K).
+    `derivatives(steps)` gives the slopes and the curvatures, (2, K). A search ends at `flat` times its slope.
     """
-    brackets = [_Bracket(slope, longest) for slope in first_slope.tolist()]
+    brackets = [_Bracket(slope, longest, flat) for slope in first_slope.tolist()]
     for _ in range(_LINE_TRIALS):
         if all(bracket.is_done for bracket in brackets):
             break
@@ -34,10 +35,10 @@ def line_search(
 class _Bracket:
     """Newton's method on the slope, from a step of 1, kept between a step too short and one too long."""
 
-    def __init__(self, first_slope: float, longest: float) -> None:
+    def __init__(self, first_slope: float, longest: float, flat: float) -> None:
         self.is_done = not first_slope < 0
         self.step, self.low, self.high = float(not self.is_done), 0.0, math.inf
-        self.enough, self.longest, self.trials = -_FLAT_ENOUGH * first_slope, longest, 0
+        self.enough, self.longest, self.trials = -flat * first_slope, longest, 0
 
     def narrow(self, slope: float, curvature: float) -> None:
         step, self.trials = self.step, self.trials + 1

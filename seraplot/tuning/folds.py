@@ -11,6 +11,7 @@ from sklearn.model_selection import check_cv
 from seraplot.backend.base import Array
 from seraplot.backend.cpu import CPU
 from seraplot.backend.interchange import locate, on_host
+from seraplot.backend.stored import is_store
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition, class_masses, total_weight
 from seraplot.inputs import dask_input
@@ -45,7 +46,10 @@ def is_indexable(values: Any) -> bool:
 
 def splits_of(cv: Any, X: Any, y: Any, groups: Any, n_rows: int, classifies: bool) -> list[Split]:
     """The rows of each fold, as scikit-learn's searches would choose them."""
-    rows, numbers = np.empty((n_rows, 0)) if dask_input.is_collection(X) else X, np.arange(n_rows)
+    rows, numbers = (
+        np.empty((n_rows, 0)) if dask_input.is_collection(X) or is_store(X) else X,
+        np.arange(n_rows),
+    )
     splitter = check_cv(cv, y, classifier=classifies)
     splits = [
         (numbers[train], numbers[test]) for train, test in splitter.split(rows, y, for_scikit_learn(groups))

@@ -13,10 +13,12 @@ from seraplot.backend.base import Array, Backend
 from seraplot.backend.interchange import locate
 from seraplot.backend.matrix import spans, summed
 from seraplot.backend.memory import row_budget
+from seraplot.backend.stored import is_store
 from seraplot.data.partition import Partition
 from seraplot.data.source import SCORE_BYTES
 from seraplot.estimators.scorer import class_numbers, mean_r2
 from seraplot.inputs import dask_input
+from seraplot.inputs.features import read_features
 from seraplot.objectives.piecewise import SquaredError
 from seraplot.objectives.probabilities import log_probabilities
 from seraplot.solvers.problem import Model, baseline
@@ -108,6 +110,8 @@ def _rows_of(table: Any, rows: np.ndarray) -> Any:
     """In host memory, where scikit-learn's metrics need them."""
     if dask_input.is_collection(table):
         return dask_input.rows_in_memory(table, rows)
+    if is_store(table) and len(table.shape) == 2:
+        return read_features(table).matrix.take(rows).array
     table = table.tocsr() if hasattr(table, "tocsr") else table
     if is_indexable(table):
         return _safe_indexing(table, rows)

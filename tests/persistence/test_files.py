@@ -82,7 +82,7 @@ def test_random_state_object_is_kept(tmp_path):
     assert sp.load(tmp_path / "model").random_state.rand() == model.random_state.rand()
 
 
-@pytest.fixture(params=["version_1", "version_2", "version_3"])
+@pytest.fixture(params=["version_1", "version_2", "version_3", "version_4"])
 def frozen(request):
     """Files that the first release of each format wrote."""
     return Path(__file__).with_name(request.param)
@@ -177,8 +177,20 @@ def test_frozen_streams_go_on(frozen):
     assert sp.load(frozen / "stream.seraplot").partial_fit(X, X @ [2, -1] + np.arange(20) % 2).t_ == 40
     X, y = waves(120, 600)
     model, fresh = sp.load(frozen / "wide_stream.seraplot"), sp.SGDRegressor().partial_fit(X, y)
-    np.testing.assert_allclose(model._stream.hessian.block, fresh._stream.hessian.block)
-    np.testing.assert_allclose(model.partial_fit(X, y).coef_, fresh.partial_fit(X, y).coef_, atol=1e-9)
+    saved = model.coef_.copy()
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).coef_, saved)
+    assert model._own_stream().rows_seen == model.t_ == len(y)
+    assert np.corrcoef(model.partial_fit(X[:1], y[:1]).predict(X), X @ saved)[0, 1] > 0.99
+    for _ in range(20):
+        model.partial_fit(X, y), fresh.partial_fit(X, y)
+    assert model.score(X, y) > fresh.score(X, y) - 0.02
+
+
+def test_frozen_stream_of_hashed_rows_goes_on():
+    (X, y), model = waves(), sp.load(Path(__file__).with_name("version_4") / "hashed_stream.seraplot")
+    X = scipy.sparse.csr_array(np.kron(X, np.eye(100)[7]))
+    assert model._own_stream().slots and model.partial_fit(X, y).t_ == 2 * len(y)
+    assert model.score(X, y) > 0.7
 
 
 def test_every_truncation_and_flipped_bit_is_refused_or_harmless(saved):
@@ -205,7 +217,7 @@ def test_foreign_file(write, tmp_path):
 
 
 def test_newer_file(saved):
-    rewrite(saved, "seraplot.json", lambda text: json.dumps(json.loads(text) | {"version": 4}))
+    rewrite(saved, "seraplot.json", lambda text: json.dumps(json.loads(text) | {"version": 5}))
     with pytest.raises(ValueError, match="newer seraplot"):
         sp.load(saved)
 

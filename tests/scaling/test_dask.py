@@ -129,6 +129,25 @@ def test_x_stays_on_its_workers(kind, client):
     assert last["rounds"] < 60
 
 
+@pytest.mark.parametrize(
+    ("model", "most"),
+    [
+        (sp.SGDClassifier(tol=None, max_iter=4), 12),
+        (sp.SGDClassifier("log_loss", tol=None, max_iter=4), 3 + 12),
+        (sp.SGDClassifier(tol=None, max_iter=4, precondition=False), 12),
+        (sp.SGDClassifier(), 7),
+        (sp.SGDClassifier("squared_hinge"), 10),
+        (sp.SGDRegressor(), 7),
+    ],
+    ids=str,
+)
+def test_rounds_on_rows_sorted_by_label(model, most, client):
+    """Three of them come before the first iteration."""
+    X, y = problem(sp.SGDClassifier, n=400_000, p=60)
+    lazy = da.from_array(X[np.argsort(y)], chunks=(50_000, -1))
+    assert clone(model).fit(lazy, np.sort(y)).history_[-1]["rounds"] <= most
+
+
 @pytest.mark.parametrize("kind", [sp.LinearSVC, sp.SGDRegressor])
 @pytest.mark.parametrize("fatal_round", [2, 5])
 def test_killed_worker_costs_only_time(kind, fatal_round, client, monkeypatch):

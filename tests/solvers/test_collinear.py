@@ -99,7 +99,7 @@ def test_stream_through_a_file_and_a_pickle(kind, categories, tmp_path):
         if start == 2000:
             model.save(tmp_path / "model")
             model = pickle.loads(pickle.dumps(sp.load(tmp_path / "model")))
-            assert (model._stream.hessian.block is not None) == bool(categories)
+            assert (model._stream.slots is not None) == bool(categories)
         model.partial_fit(X[start : start + 1000], y[start : start + 1000], **classes)
     assert excess(model, X, y, easy) <= 0.05
 

@@ -29,6 +29,8 @@ from seraplot.solvers.searches import line_search
 
 # A round ends once the Newton decrement is this share of how far the duals have moved in it.
 _ROUND_ACCURACY = 0.125
+# A step is short if it promises no more than this share of the objective.
+_SHORT_STEP = 0.02
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Newton(Method):
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
         data, backend, work = problem.data, problem.backend, problem.work
         model, scores = start.model, scores_of(problem, start.model, start.scores)
-        rounds, aim = _Rounds(problem, start, scores), AIM * goal
+        rounds, aim, lowest = _Rounds(problem, start, scores), AIM * goal, (1 + 1e-6) * start.objective
         while True:
             local = Expansion(problem, rounds.smooth, model, scores, rounds.multipliers, rounds.shift)
             allowed = aim * problem.scale(np.fmin(local.objective, start.objective))
@@ -50,7 +52,14 @@ class Newton(Method):
             change = data.apply(row_scores, direction.move)
             work.passes += 1
             line = functools.partial(data.sum, _line_sums, local.smooth, local.rows, change)
-            length, decrement = step_length(problem, model.w, direction, line), -0.5 * direction.slope
+            decrement = -0.5 * direction.slope
+            # A search costs remote data a wait. While the objective keeps falling, a short step needs none.
+            is_trusted = (decrement <= _SHORT_STEP * local.objective) & (local.objective <= lowest)
+            if data.is_remote and not problem.loss.has_kinks and is_trusted.all():
+                length = 1.0 * (decrement > 0)
+            else:
+                length = step_length(problem, model.w, direction, line)
+            lowest = np.minimum(lowest, local.objective - 0.25 * decrement)
             model = model.moved(direction.move, step := backend.asarray(length))
             room = allowed - local.smoothing_gap - decrement
             # A round whose own solution would meet the goal is solved out, as a new one would set it back.

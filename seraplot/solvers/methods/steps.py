@@ -31,8 +31,6 @@ class Preconditioning:
     # The loss's gradient over all rows at the start of the pass. With it a batch only supplies
     # the change in its own gradient since then, whose noise vanishes at the optimum (SVRG).
     snapshot: Model | None = None
-    # A stream has no Newton steps to finish with, so its schedule may not fall below this.
-    shortest_step: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +117,7 @@ class _NewtonSteps:
             gb = gb + rule.snapshot.b
         gw += penalty.gradient(model.w)
         gw = inverse.centred(gw, gb)
-        longest = min(max(length, rule.shortest_step), rule.longest_step) * epoch.step_factor
+        longest = min(length, rule.longest_step) * epoch.step_factor
         if penalty.is_smooth:
             dw = inverse.solve(gw)
             descent = backend.dots(dw, gw)
