@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ def scripts():
     """
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+        blocks = [block for block in blocks if "import torch" not in block or find_spec("torch")]
         programs = [block for block in blocks if "__main__" in block]
         shared = "\n".join(block for block in blocks if block not in programs)
         yield from (pytest.param(code, id=page.name) for code in [shared, *programs] if code)

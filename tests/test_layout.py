@@ -6,7 +6,17 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "seraplot"
-LAYERS = ["backend", "objectives", "data", "solvers", "persistence", "inputs", "estimators", "tuning"]
+LAYERS = [
+    "backend",
+    "objectives",
+    "data",
+    "solvers",
+    "persistence",
+    "inputs",
+    "estimators",
+    "tuning",
+    "sklearn",
+]
 
 
 def imports(path):
@@ -22,7 +32,7 @@ def test_imports_run_one_way(layer):
     for path in (PACKAGE / layer).rglob("*.py"):
         for top, *rest in imports(path):
             assert top != "seraplot" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
-            assert top != "sklearn" or layer in ("inputs", "estimators", "tuning"), path
+            assert top != "sklearn" or layer in ("inputs", "estimators", "tuning", "sklearn"), path
             assert top not in ("cupy", "cupyx") or path.name == "cuda.py", path
 
 

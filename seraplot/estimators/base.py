@@ -20,7 +20,7 @@ from seraplot.backend.interchange import on_host
 from seraplot.data.columns import without_unused
 from seraplot.data.conditioning import Origin, prepare
 from seraplot.data.dataset import Dataset
-from seraplot.estimators import parameters, records
+from seraplot.estimators import foreign, parameters, records
 from seraplot.estimators.fitting import Fit
 from seraplot.estimators.outcome import Outcome
 from seraplot.estimators.parameters import Rule
@@ -85,8 +85,7 @@ class LinearModel(BaseEstimator):
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters by name. They are checked at the next fit."""
-        if "c" in self._rules():
-            parameters.refuse_upper_c(params, ValueError)
+        foreign.refuse_foreign(self, params, self._get_param_names(), ValueError)
         return super().set_params(**params)
 
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
@@ -95,6 +94,13 @@ class LinearModel(BaseEstimator):
         files.save(
             path, records.to_record(self, vars(self) | {"_intercept": self._complete_scorer().intercept})
         )
+
+    def to_sklearn(self) -> Any:
+        """A fitted estimator of scikit-learn's own that predicts the same, and needs no seraplot."""
+        from seraplot.estimators.export import exported  # which imports scikit-learn's linear models
+
+        self._check_fitted()
+        return exported(self)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_coef" in self.__dict__
@@ -130,7 +136,7 @@ class LinearModel(BaseEstimator):
     def _check_parameters(self) -> None:
         parameters.check_parameters(self, self._rules())
         if type(self).__module__.startswith("seraplot."):  # a subclass may have attributes of any name
-            parameters.refuse_ignored(self, self._rules())
+            foreign.refuse_ignored(self, self._rules())
 
     def _seed(self) -> int:
         if self.random_state is None or isinstance(self.random_state, np.random.RandomState):

@@ -1,18 +1,16 @@
 """What each parameter may be."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 
 from seraplot.backend.devices import DEVICE_PATTERN
 from seraplot.data.conditioning import MAX_MAGNITUDE
 
-Arguments = ParamSpec("Arguments")
 _IMMUTABLE = {bool, int, float, str, type(None)}
 
 
@@ -97,18 +95,6 @@ RULES = {
     "verbose": Rule("True, False or an integer", lambda value: _FLAG.accepts(value) or _is_count(value, 0)),
     "warm_start": _FLAG,
 }
-_POSING = {
-    "C",
-    "alpha",
-    "c",
-    "class_weight",
-    "early_stopping",
-    "epsilon",
-    "l1_ratio",
-    "multi_class",
-    "penalty",
-    "quantile",
-}
 OPTIONAL_TOL = _NOT_NEGATIVE.or_none()
 
 
@@ -121,29 +107,3 @@ def check_parameters(estimator: Any, rules: dict[str, Rule]) -> None:
                 raise ValueError(f"The {name!r} parameter of {owner} must be {rule.allowed}; got {value!r}.")
             if type(value) in _IMMUTABLE:
                 rule.passed[0] = value
-
-
-def refuse_ignored(estimator: Any, rules: dict[str, Rule]) -> None:
-    """An attribute that would pose another problem on another model must not be set in vain."""
-    for name in _POSING.intersection(vars(estimator)).difference(rules):
-        if "c" in rules:
-            refuse_upper_c([name], ValueError)
-        raise ValueError(
-            f"{type(estimator).__name__} has no parameter {name!r}, so setting it would do nothing."
-        )
-
-
-def refuse_upper_c(names: Iterable[str], error: type[Exception]) -> None:
-    if "C" in names:
-        raise error("There is no parameter 'C': seraplot spells it in lower case, as in LinearSVC(c=1.0).")
-
-
-def explains_upper_c(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """Keeps the signature of `init`, which scikit-learn reads the parameters from."""
-
-    @functools.wraps(init)
-    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        refuse_upper_c(kwargs, TypeError)
-        init(*args, **kwargs)
-
-    return checked

@@ -9,6 +9,7 @@ from sklearn.utils.metaestimators import available_if
 
 from seraplot.backend.base import Array, Backend
 from seraplot.estimators.base import naming_its_methods
+from seraplot.estimators.foreign import explains_foreign
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
 from seraplot.estimators.parameters import OPTIONAL_TOL, one_of
 from seraplot.estimators.sgd_fit import SGD
@@ -24,13 +25,35 @@ from seraplot.objectives.probabilities import (
     probabilities,
 )
 
+CLASSIFICATION_LOSSES = ("hinge", "squared_hinge", "log_loss", "modified_huber")
 
-def _has_probabilities(model: "SGDClassifier") -> bool:
+
+def has_probabilities(model: Any) -> bool:
     if model.loss not in ("log_loss", "modified_huber"):
         raise AttributeError(
             f"Probabilities need loss='log_loss' or 'modified_huber', not loss={model.loss!r}."
         )
     return True
+
+
+def stream_classes(classes: Any, known: np.ndarray | None) -> np.ndarray:
+    """Those of a stream that had the `known` ones, after a call that declares `classes`."""
+    if classes is None:
+        if known is None:
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        return known
+    labels = [] if known is None else known.tolist()
+    is_plain = isinstance(classes, np.ndarray | list)
+    if known is not None and is_plain and np.asarray(classes).tolist() == labels:
+        return known
+    classes = list(classes) if isinstance(classes, set | frozenset) else in_memory(classes)
+    classes = read_labels(classes, len(classes) if hasattr(classes, "__len__") else classes.shape[0]).classes
+    if lost := set(labels) - set(classes.tolist()):
+        raise ValueError(
+            f"classes={classes.tolist()} differs from those of the model, {labels}, and lacks "
+            f"{[label for label in labels if label in lost]}. A stream can only gain classes."
+        )
+    return classes if known is None or len(classes) > len(known) else known
 
 
 def _by_row(function: Any, link: str, backend: Backend, scores: Array) -> Array:
@@ -115,11 +138,12 @@ class SGDClassifier(LinearClassifier, SGD):
     """
 
     _own_rules = {
-        "loss": one_of(("hinge", "squared_hinge", "log_loss", "modified_huber")),
+        "loss": one_of(CLASSIFICATION_LOSSES),
         "multi_class": one_of(("ovr", "multinomial")),
         "tol": OPTIONAL_TOL,
     }
 
+    @explains_foreign
     def __init__(
         self,
         loss: str = "hinge",
@@ -188,35 +212,14 @@ class SGDClassifier(LinearClassifier, SGD):
             return self._learn_chunk(X, y, sample_weight, None)
         if self._is_multilabel:
             self._check_target_columns(1)
-        return self._learn_chunk(X, y, sample_weight, self._stream_classes(classes))
+        return self._learn_chunk(X, y, sample_weight, stream_classes(classes, self._sorted_classes()))
 
-    def _stream_classes(self, classes: Any) -> np.ndarray:
-        known = self._sorted_classes()
-        if classes is None:
-            if known is None:
-                raise ValueError("classes must be passed on the first call to partial_fit.")
-            return known
-        labels = [] if known is None else known.tolist()
-        is_plain = isinstance(classes, np.ndarray | list)
-        if known is not None and is_plain and np.asarray(classes).tolist() == labels:
-            return known
-        classes = list(classes) if isinstance(classes, set | frozenset) else in_memory(classes)
-        classes = read_labels(
-            classes, len(classes) if hasattr(classes, "__len__") else classes.shape[0]
-        ).classes
-        if lost := set(labels) - set(classes.tolist()):
-            raise ValueError(
-                f"classes={classes.tolist()} differs from those of the model, {labels}, and lacks "
-                f"{[label for label in labels if label in lost]}. A stream can only gain classes."
-            )
-        return classes if known is None or len(classes) > len(known) else known
-
-    @available_if(_has_probabilities)
+    @available_if(has_probabilities)
     def predict_proba(self, X: Any) -> Any:
         """Of each class or label, `(n, len(classes_))`, for "log_loss" and "modified_huber"."""
         return self._probabilities(X, label_probabilities if self._is_multilabel else probabilities)
 
-    @available_if(_has_probabilities)
+    @available_if(has_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
         """The logarithm of `predict_proba`; for "log_loss" it is finite at any score."""
         return self._probabilities(X, label_log_probabilities if self._is_multilabel else log_probabilities)
@@ -247,20 +250,23 @@ class SGDRegressor(LinearRegressor, SGD):
 
     Parameters
     ----------
-    loss : {"squared_error", "huber", "epsilon_insensitive", "quantile"}
-        `½(y − f)²`; the same, but linear beyond `epsilon`; `max(0, |y − f| − ε)`; or the pinball loss
-        `max(q (y − f), (q − 1)(y − f))`.
+    loss : {"squared_error", "huber", "epsilon_insensitive", "squared_epsilon_insensitive", "quantile"}
+        `½(y − f)²`; the same, but linear beyond `epsilon`; `max(0, |y − f| − ε)`; its square; or the pinball
+        loss `max(q (y − f), (q − 1)(y − f))`.
     epsilon : float
-        The ε of the second and third, in the unit of y.
+        The ε of the second to fourth, in the unit of y.
     quantile : float
         The q of the last, between 0 and 1: the share of the targets that fall below the prediction.
     """
 
     _own_rules = {
-        "loss": one_of(("squared_error", "huber", "epsilon_insensitive", "quantile")),
+        "loss": one_of(
+            ("squared_error", "huber", "epsilon_insensitive", "squared_epsilon_insensitive", "quantile")
+        ),
         "tol": OPTIONAL_TOL,
     }
 
+    @explains_foreign
     def __init__(
         self,
         loss: str = "squared_error",

@@ -110,7 +110,8 @@ class SGD(LinearModel):
         partition, loss, posing = only_partition(data), self._loss_on(data), self._posing()
         check_values(partition.source)
         stream, partition = self._stream_for(training, loss, posing), widened(partition)
-        stream.is_averaged, measured = bool(self.average), stream.hessian.rows
+        stream.is_averaged, stream.penalty = bool(self.average), self._penalty()
+        measured = stream.hessian.rows
         with History(type(self).__name__, None, 1, self.verbose) as history:
             if self.precondition:
                 options = self._minibatch_options(data, self._seed(), default_batch_size(stream, partition))

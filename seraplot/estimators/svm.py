@@ -5,8 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from seraplot.estimators.base import LinearModel, naming_its_methods
+from seraplot.estimators.foreign import explains_foreign
 from seraplot.estimators.kinds import LinearClassifier, LinearRegressor
-from seraplot.estimators.parameters import explains_upper_c, one_of
+from seraplot.estimators.parameters import one_of
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.named import classification_loss, regression_loss
 from seraplot.objectives.penalty import Penalty
@@ -104,7 +105,7 @@ class LinearSVC(LinearClassifier, _SVM):
 
     _own_rules = {"loss": one_of(("hinge", "squared_hinge")), "penalty": _PENALTIES}
 
-    @explains_upper_c
+    @explains_foreign
     def __init__(
         self,
         c: float = 1.0,
@@ -162,7 +163,7 @@ class LinearSVR(LinearRegressor, _SVM):
         "penalty": _PENALTIES,
     }
 
-    @explains_upper_c
+    @explains_foreign
     def __init__(
         self,
         c: float = 1.0,

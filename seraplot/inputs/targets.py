@@ -71,7 +71,8 @@ def read_numbers(values: Any, name: str, n_rows: int, first_row: int = 0) -> Vec
     vector = read_vector(values, name, n_rows)
     array, backend = vector.values, vector.backend
     if isinstance(array.dtype, np.dtype) and array.dtype.kind not in "biufO":
-        raise ValueError(f"{name} must hold real numbers, but is of type {array.dtype}.")
+        lead = "Complex data not supported: " * (array.dtype.kind == "c")
+        raise ValueError(f"{lead}{name} must hold real numbers, but is of type {array.dtype}.")
     with backend.active():
         try:
             array = backend.floats(array)

@@ -109,11 +109,9 @@ def round_off(
 
     squares, b = map(largest, abs(backend.read(backend.dots(model.w, model.w), model.b)))
     # A classifier's constant model is valued from the shares of its classes, which are uncertain by eps.
-    terms = (
-        b * dual_norm
-        + 4 * objective
-        + (problem.loss.classifies & (squares == 0)) * problem.total_cost * (1 + b)
-    )
+    # So is the sum of a row's probabilities, however small its loss.
+    of_shares = (problem.loss.classifies & (squares == 0)) * (1 + b) + problem.loss.is_joint
+    terms = b * dual_norm + 4 * objective + problem.total_cost * of_shares
     error = eps * np.sqrt(squares) * problem.row_length  # of a score
     if (error * (dual_norm + curvature * error) > negligible).any():
         squares = backend.dots(model.w * model.w, problem.columns.squares())

@@ -157,6 +157,11 @@ class PathCV(MetaEstimatorMixin, BaseEstimator):
         )
         return float(found[guiding_metric(self, self._path)] if isinstance(found, dict) else found)
 
+    @available_if(_best_has("to_sklearn"))
+    def to_sklearn(self) -> Any:
+        """That of `best_estimator_`."""
+        return self._best().to_sklearn()
+
     @property
     def classes_(self) -> Any:
         return self._best().classes_

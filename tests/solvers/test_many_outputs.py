@@ -181,3 +181,9 @@ def test_outputs_take_turns_where_their_rows_cannot_all_be_held(model, monkeypat
     monkeypatch.setattr(memory, "held_outputs", lambda *_: 2)
     assert_proven(in_turns := clone(model).fit(X, y), X, y)
     assert in_turns.n_iter_ <= at_once.n_iter_ + 3
+
+
+def test_a_softmax_of_all_but_one_class_is_solved_to_round_off():
+    X, y = blobs(50, 2, 3, 5.0)
+    weights = np.array([1e3, 1e-4, 1e-4])[y]
+    assert softmax(alpha=1 / weights.sum(), tol=0).fit(20 * X, y, sample_weight=weights).dual_gap_ < 1e-8
