@@ -168,6 +168,14 @@ class Backend:
         """`values @ matrix`, for a dense matrix of many rows."""
         return values @ matrix
 
+    def gram(self, rows: Array) -> Array:
+        """The products of the rows of a matrix, or of each of a stack, with each other."""
+        return rows @ rows.mT
+
+    def with_diagonal(self, matrices: Array, added: Array) -> Array:
+        """A stack (K, m, m) with `added` (K, m) on its diagonals. One matrix may serve them all."""
+        return matrices + added[:, None, :] * self.eye(added.shape[1])
+
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return self.xp.sum(matrix * matrix, axis=axis)
 

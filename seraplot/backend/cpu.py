@@ -12,6 +12,7 @@ from scipy.linalg import lapack
 
 from seraplot.backend import threads
 from seraplot.backend.base import Array, Backend, Item, Result
+from seraplot.backend.matrix import summed
 
 # NumPy's functions of these names are Python wrappers that cost more than a small reduction does.
 _NUMPY = SimpleNamespace(**vars(np))
@@ -24,9 +25,12 @@ _REDUCTIONS = {
     "sum": np.add,
 }
 vars(_NUMPY).update({name: functools.partial(ufunc.reduce, axis=None) for name, ufunc in _REDUCTIONS.items()})
+_NUMPY.linalg = SimpleNamespace(**vars(np.linalg) | {"diagonal": lambda stack: stack.diagonal(0, -2, -1)})
 _NUMPY.astype = lambda array, dtype, copy=True: array.astype(dtype, copy=copy)
 # A factorisation this large takes longer than handing it to a thread.
 _THREADED_COLUMNS = 128
+# So do this many multiplications.
+_THREADED_PRODUCTS = 2**23
 
 
 @functools.cache
@@ -42,9 +46,9 @@ def _compressed(kind: type, shape: tuple[int, int], data: Array, indices: Array,
 
 
 def _cholesky(matrix: np.ndarray) -> np.ndarray:
-    """The lower factor. Where round-off has made the matrix indefinite, of one with a larger diagonal."""
+    """The lower triangle. If round-off has made the matrix indefinite, of one with a larger diagonal."""
     for lift in (1e-13, 1e-10, 1e-7, 1e-4, 1.0):
-        factor, failed = lapack.dpotrf(matrix.T, lower=True)
+        factor, failed = lapack.dpotrf(matrix.T, lower=True, clean=False)
         if not failed:
             break
         matrix = matrix + np.diag(lift * matrix.diagonal())
@@ -157,6 +161,19 @@ class NumpyBackend(Backend):
         ):  # BLAS repacks the matrix for a GEMM, which two rows do not repay
             return np.array([row @ matrix for row in values])
         return values @ matrix
+
+    def gram(self, rows: Array) -> Array:
+        size, length = rows.shape[-2:]
+        if (count := min(self.threads(), size * size * length // _THREADED_PRODUCTS, 4 * length // size)) < 2:
+            return rows @ rows.mT
+        return summed(self.map(lambda part: part @ part.mT, np.array_split(rows, count, axis=-1)))
+
+    def with_diagonal(self, matrices: Array, added: Array) -> Array:
+        size = added.shape[1]
+        result = np.empty((max(len(matrices), len(added)), size, size))
+        result[...] = matrices
+        result.reshape(len(result), -1)[:, :: size + 1] += added
+        return result
 
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         if axis is None and matrix.flags.forc:

@@ -154,20 +154,18 @@ class Matrix(ABC):
         entries = max(entries, 8 * self.n_columns)
         return spans(self.n_rows, -(-self.stored // entries))
 
-    def scatter(self, weights: Array | None, centre: Array, is_rough: bool = False) -> Array:
-        """The weighted Gram matrix (p, p) of the rows less `centre`, in float64.
-
-        With `is_rough` its products are taken in the type of X.
-        """
+    def scatter(self, weights: Array | None, centre: Array, dtype: Any = None) -> Array:
+        """The weighted Gram matrix (p, p) of the rows less `centre`, in float64, from products in `dtype`."""
         xp = self.backend.xp
-        dtype = self.dtype if is_rough else xp.float64
-        centre = xp.astype(centre, dtype, copy=False)
+        dtype = xp.float64 if dtype is None else dtype
+        wide = self.dtype if dtype == xp.float32 else dtype  # in which the centre is taken off
+        centre = xp.astype(centre, wide, copy=False)
 
         def gram(start: int, stop: int) -> Array:
-            rows = self.rows(start, stop).dense(dtype) - centre
+            rows = xp.astype(self.rows(start, stop).dense(wide) - centre, dtype, copy=False)
             if weights is not None:
                 rows *= xp.astype(xp.sqrt(weights[start:stop]), dtype, copy=False)[:, None]
-            return self.backend.floats(rows.T @ rows)
+            return self.backend.floats(self.backend.gram(rows.T))
 
         entries = int(workspace() / 64) if self.backend.accelerated else max(2**16, 4 * self.n_columns**2)
         return self._sum_over(gram, spans(self.n_rows, -(-self.n_rows * self.n_columns // entries)))

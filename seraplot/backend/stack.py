@@ -85,6 +85,19 @@ class SharedStack(Stack):
         )
 
 
+class KernelStack(SharedStack):
+    """The same with their Gram matrix, for few rows."""
+
+    def __init__(self, rows: Matrix) -> None:
+        self.rows, self.kernel = rows, rows.backend.gram(rows.dense(rows.dtype))
+
+    def gram(self, values: Array) -> Array:
+        return values @ self.kernel
+
+    def square_lengths(self) -> Array:
+        return self.rows.backend.xp.linalg.diagonal(self.kernel)[None, :]
+
+
 def stack_of(rows: Matrix, count: int, dtype: Any) -> Stack:
     """From the rows of `count` outputs, one after another."""
     return (_CsrStack if rows.is_sparse else _DenseStack)(rows.astype(dtype), count)

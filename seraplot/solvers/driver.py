@@ -184,7 +184,8 @@ class Driver:
         keeps_scores = not method.is_lean and (self._holds_all or not method.is_starter)
         known = certify(problem, step.model, step.duals, keeps_scores, 0.9 * self.tol)
 
-        is_better = known.objective <= group.objective
+        # Between objectives that differ by round-off, the later model has had more steps.
+        is_better = known.objective <= group.objective + group.round_off * (self.tol == 0)
         objective, bound = np.where(is_better, known.objective, group.objective), group.bound
         if offered := known.bound or step.bound:
             is_higher = offered.value > bound.value

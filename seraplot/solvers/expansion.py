@@ -97,6 +97,7 @@ class Expansion:
             is_full=suits_full_hessian(problem.data, problem.penalty),
             share=min(1.0, rows / problem.data.n_rows),
             has_exact_mean=has_exact_mean,
+            is_rough=rows < problem.data.n_rows and problem.suits_rough_hessian,
         )
 
     def loss_product(self, direction: Model) -> tuple[Array, Array]:

@@ -63,6 +63,7 @@ class Request:
     is_full: bool = False
     share: float = 1.0  # of the rows that a full scatter matrix is drawn from
     has_exact_mean: bool = False  # even so
+    is_rough: bool = False  # whether its products may be in float32
     heavy: Array = None
 
 
@@ -149,9 +150,12 @@ def _full(partition: Partition, weights: Array, request: Request) -> Moments:
         means = source.rmatvec(weights) / (totals[:, None] + TINY)
 
     def of_sample(output: int, rows: Array, own: Array) -> Moments:
-        X, weight = source.take(rows).astype(xp.float64), xp.sum(own, keepdims=True)
+        X, weight = source.take(rows), xp.sum(own, keepdims=True)
+        X = X if request.is_rough else X.astype(xp.float64)
         mean = X.rmatvec(own) / (weight + TINY) if means is None else means[output, :]
-        return Moments(weight, mean[None, :], X.scatter(own, mean)[None, ...])
+        return Moments(
+            weight, mean[None, :], X.scatter(own, mean, xp.float32 if request.is_rough else None)[None, ...]
+        )
 
     def of_output(output: int) -> Moments:
         own = weights[output, :]

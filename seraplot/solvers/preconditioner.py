@@ -46,7 +46,7 @@ def is_small_lasso(data: Dataset, penalty: Penalty) -> bool:
 def hessian_rows(data: Dataset) -> int:
     """How many rows a full Hessian is estimated from: fewer where it would cost many passes."""
     p = data.n_columns
-    rows = max(_LEAST_ROWS, 3 * p, min(_ROWS_PER_COLUMN * p, _FLOPS_PER_ENTRY * data.stored // (p * p)))
+    rows = max(_LEAST_ROWS, 3 * p, min(_ROWS_PER_COLUMN * p, _FLOPS_PER_ENTRY * data.stored // (2 * p * p)))
     rows = max(rows, 2 * data.n_rows // (p + 32))  # which takes a tenth of the time of a pass
     return int(rows * (8 if data.accelerated else 1))
 
@@ -129,7 +129,7 @@ class Preconditioner:
 
     @functools.cached_property
     def _matrices(self) -> Array:
-        return self.moments.scatter + self._added[:, None, :] * self.backend.eye(self.diagonal.shape[1])
+        return self.backend.with_diagonal(self.moments.scatter, self._added)
 
     def _diagonal_solver(self, solve_block: Callable[[Array], Array] | None) -> Callable[[Array], Array]:
         backend, heavy, diagonal = self.backend, self.moments.heavy, self.diagonal

@@ -25,6 +25,7 @@ FLOOR = {True: 1e-4, False: 1e-6}
 # Float32 steers well enough for a gap of this much, up to this `c·‖x‖²`. Without a ridge the gap is linear in
 # the gradient's round-off, and not quadratic.
 ROUGH_GOAL, _ROUGH_L1_GOAL, _ROUGH_STIFFNESS = 1e-5, 3e-4, 1e5
+_ROUGH_CONDITION = 1e8
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Baseline:
     mean: np.ndarray  # of each output's targets
     intercept: np.ndarray
     loss: np.ndarray  # Σ sᵢ L at that intercept
-    positives: np.ndarray  # of several classes or labels: how many rows with weight have a target of +1
+    # How many rows with weight have a target of +1. Of one output, as many as their share of the weight.
+    positives: np.ndarray
 
 
 def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
@@ -74,6 +76,7 @@ def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
     weight, sums, positives = data.sum(_target_sums, loss.classifies and data.n_outputs > 1)
     sums, positives = backend.read(sums, positives)
     mean = sums / weight
+    positives = positives if data.n_outputs > 1 else data.n_rows * (1 + mean) / 2
     intercept = loss.constant(mean) if fit_intercept else np.zeros_like(mean)
     if loss.classifies:  # there are only two targets, so no pass is needed
         return Baseline(
@@ -139,6 +142,12 @@ class Problem:
     def stiffness(self) -> float:
         """`c·‖x‖²` of a typical row, beside `‖w‖² / 2`."""
         return self.total_cost / self.data.n_rows * self.row_length**2 / (self.penalty.strength + TINY)
+
+    @property
+    def suits_rough_hessian(self) -> bool:
+        """Whether the ridge outweighs the round-off of a Hessian from float32 products."""
+        is_mild = self.penalty.is_ridge and self.stiffness * self.data.n_rows < _ROUGH_CONDITION
+        return is_mild and 1e-6 < self.row_length < 1e6 and 1e-12 < self.cost < 1e12
 
     def rough_data(self, goal: np.ndarray) -> Dataset:
         """The rows in float32, whose products are twice as fast, if that can steer a classifier to `goal`."""

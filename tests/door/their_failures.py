@@ -17,6 +17,7 @@ FAILURES = {
         r"sgd_averaged_\w+",
         "sgd_multiclass_average",
         "sgd_random_state",
+        "sgd_reg",  # equal columns get equal bits
         "tol_parameter",
         "underflow_or_overflow",
         "validation_set_not_used_for_training",

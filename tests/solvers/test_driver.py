@@ -69,8 +69,9 @@ def test_a_useless_method_costs_only_time(kind, useless):
 @pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES + SVM_LOSSES[::2])
 def test_unfinished_fit_warns_with_a_true_gap(kind, loss):
     X, y = problem(kind)
+    epochs = {"precondition": False} if hasattr(kind(), "alpha") else {}  # or one iteration would solve it
     with pytest.warns(ConvergenceWarning, match="max_iter=1") as caught:
-        model = kind(max_iter=1, tol=1e-13, loss=loss).fit(X * np.logspace(0, 3, 6), y)
+        model = kind(max_iter=1, tol=1e-13, loss=loss, **epochs).fit(X * np.logspace(0, 3, 6), y)
     assert caught[0].filename == __file__ and f"gap of {model.dual_gap_:.2e}" in str(caught[0].message)
     assert distances(model, X * np.logspace(0, 3, 6), y).max() <= model.dual_gap_ <= 1 + 1e-9
 

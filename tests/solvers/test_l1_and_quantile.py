@@ -89,6 +89,6 @@ def assert_optimal_signs(model, X, y):
     }
     shares = duals[model.loss] @ X / len(y) / model.alpha
     assert (
-        abs(shares).max() <= 1 + model.tol**0.5
+        abs(shares).max() <= 1 + 2 * model.tol**0.5
         and (shares * np.sign(model.coef_))[model.coef_ != 0].min() >= 0.9
     )

@@ -10,6 +10,7 @@ from support import SGD_LOSSES, SVM_LOSSES, SVMS, fit_by, lasso_optimum, methods
 
 import seraplot as sp
 from seraplot.backend.matrix import Csr, Dense
+from seraplot.solvers.methods.dual_gradient import DualGradient
 from seraplot.solvers.methods.interior import Interior
 from seraplot.solvers.methods.newton import Newton
 from seraplot.solvers.methods.primal_dual import PrimalDual
@@ -44,6 +45,40 @@ def test_each_method_solves_an_svm(method, kind, loss, shape, place):
     assert_proven(
         fit_by([METHODS[method]], kind(c=0.3, loss=loss, tol=tol), place(X), y, weights), X, y, weights
     )
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+@pytest.mark.parametrize(("kind", "loss"), SVM_LOSSES)
+@pytest.mark.parametrize(("shape", "c"), [((200, 8), 0.01), ((25, 60), 10.0)])
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_dual_gradient_solves_a_well_conditioned_svm(has_kernel, kind, loss, shape, c, fit_intercept, place):
+    X, y = problem(kind, *shape, classes=3)
+    model, weights = kind(c=c, loss=loss, fit_intercept=fit_intercept), np.arange(len(y)) % 3.0
+    assert_proven(fit_by([DualGradient(1000, has_kernel)], model, place(X), y, weights), X, y, weights)
+
+
+def test_dual_gradient_gives_way_on_a_stiff_problem_and_to_a_tight_tol():
+    X, y = problem(sp.LinearSVC, 200, 8)
+    for model in (sp.LinearSVC(c=1e4), sp.LinearSVC(c=0.01, tol=1e-9)):
+        assert_proven(fit_by([DualGradient(40, False), Interior()], model, X, y), X, y)
+        assert methods_of(model) == {"dual gradient", "interior"} and model.history_[-1]["passes"] < 200
+
+
+def test_sweeps_finish_nearly_square_data_that_is_separable():
+    X, y = problem(sp.LinearSVC, 800, 480)
+    assert fit_by([Sweeps()], sp.LinearSVC(max_iter=8), X, y).dual_gap_ <= 1e-4
+
+
+@pytest.mark.parametrize("rare", [0, 1])
+@pytest.mark.parametrize("count", [12, 300])
+def test_a_rare_class_among_heavy_tails_is_solved_on_a_list(rare, count):
+    rng, is_rare = np.random.default_rng(0), np.arange(60_000) < count
+    X = np.exp(
+        1.5 * rng.normal(size=(2, 20))[1 * is_rare]
+        + rng.normal(size=(60_000, 20)) * rng.uniform(0.3, 2.5, 20)
+    )
+    model = sp.LinearSVC().fit(X, is_rare == rare)
+    assert methods_of(model) == {"stacked"} and model.history_[-1]["passes"] < 40 and model.dual_gap_ <= 1e-4
 
 
 @pytest.mark.parametrize("method", list(METHODS)[1:])
@@ -116,7 +151,10 @@ def test_sparse_working_sets(kind, place_sparse):
         (sp.LinearSVC(), (300, 6), 1, {"interior"}),
         (sp.LinearSVC(), (3000, 3000), 0.01, {"coordinate"}),
         (sp.LinearSVR(), (50_000, 10), 1, {"subsample", "working set"}),
-        (sp.SGDClassifier(loss="log_loss"), (5000, 10), 1, {"minibatch", "newton"}),
+        (sp.SGDClassifier(loss="log_loss"), (20_000, 10), 1, {"minibatch", "newton"}),
+        (sp.SGDClassifier(loss="log_loss"), (500, 10), 1, {"newton"}),
+        (sp.SGDRegressor(), (20_000, 10), 1, {"normal equations"}),
+        (sp.LinearSVC(c=1e-3), (600, 500), 1, {"dual gradient"}),
         (sp.SGDClassifier(penalty="elasticnet"), (500, 2000), 0.02, {"minibatch", "primal-dual"}),
     ],
 )

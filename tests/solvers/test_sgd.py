@@ -123,7 +123,7 @@ def test_unit_of_y_does_not_matter():
 
 
 def test_seed_and_order():
-    X, y = problem(sp.SGDClassifier, n=3000)
+    X, y = problem(sp.SGDClassifier, n=20_000)
 
     def coef(**params):
         return sp.SGDClassifier(max_iter=1, tol=None, **params).fit(X, y).coef_.tolist()

@@ -57,4 +57,4 @@ def test_intercept_is_not_penalised():
 
 def test_tall_data_that_the_first_guess_fits_exactly():
     X = 1e4 * np.random.default_rng(0).normal(size=(5000, 1)).astype(np.float32)
-    assert sp.LinearSVR().fit(X, 1e-4 * X[:, 0]).score(X, 1e-4 * X[:, 0]) > 0.99
+    assert abs(sp.LinearSVR().fit(X, 1e-4 * X[:, 0]).predict(X) - 1e-4 * X[:, 0]).max() < 0.101

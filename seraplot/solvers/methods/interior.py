@@ -21,16 +21,19 @@ from seraplot.solvers.methods.resident import resident_partition, row_costs
 from seraplot.solvers.problem import EPS, Model, Problem
 
 _LARGEST_SYSTEM = 4096
-_TO_BOUNDARY = 0.99
+_TO_BOUNDARY, _FAR = 0.99, 10
 # A solve takes about this many steps, which do this many multiplications while a pass reads one entry.
 _USUAL_STEPS, _FLOPS_PER_PASS = 20, 50
 # Refined steps keep the complementary products from falling faster than the residuals.
 _REFINEMENTS, _REFINED_CENTRING = 2, 0.2
 # A coefficient is headed for zero while its dual variable is this share of its box from both ends.
 _INSIDE = 5e-3
+# Beyond this, the rows' Gram matrix loses small columns beside large ones.
+_KERNEL_STIFFNESS = 1e8
 
-# From a right-hand side: the step in x, how far it lowers each violation, and how far each dual variable.
-_Solve: TypeAlias = Callable[[Array], tuple[Array, Array, Array]]
+# From the residual and a push on each dual variable: the step in x, and how far it lowers each violation and
+# each dual variable.
+_Solve: TypeAlias = Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,11 @@ def most_outputs(problem: Problem) -> int:
     return int((0.7 * workspace() / 8 - 3 * n * p) / of_output)
 
 
+def _suits_kernel(problem: Problem, n_rows: int, n_columns: int) -> bool:
+    """Whether a step over the rows' Gram matrix, which is formed once, beats one over the columns'."""
+    return problem.penalty.is_ridge and n_rows <= 1.8 * n_columns and problem.stiffness < _KERNEL_STIFFNESS
+
+
 def system_size(problem: Problem) -> int:
     return min(problem.data.n_rows, problem.data.n_columns)
 
@@ -103,7 +111,11 @@ class Point:
             rows -= (mean := (costs / xp.sum(costs, axis=-1, keepdims=True))[..., None, :] @ rows)
             self.mean = (first + mean)[..., 0, :]
         rows = rows.mT
-        if penalty.is_smooth and rows.shape[-1] < rows.shape[-2]:
+        self.kernel = None
+        if rows.ndim == 2 and not is_refined and _suits_kernel(problem, *rows.shape[::-1]):
+            self.kernel = backend.gram(rows.mT)[None, ...] / penalty.curvature
+            self._kernel_round_off = 1e-14 * xp.linalg.diagonal(self.kernel)
+        elif penalty.is_smooth and rows.shape[-1] < rows.shape[-2]:
             # With no penalty, units mean nothing, and small columns must not be lost beside large ones.
             lengths = xp.sqrt(backend.dots(rows, rows))[:, None]
             units = 1.0 if penalty.is_ridge else xp.where(lengths > 0.0, lengths, 1.0)
@@ -113,7 +125,7 @@ class Point:
         self.A = backend.zeros((*rows.shape[:-2], p + 1, m))
         self.A[..., :p, :], self.A[..., p, :] = rows, float(problem.fit_intercept)
         self.curvature = backend.asarray([penalty.curvature] * p + [0.0])
-        self.eye, self.sides = backend.eye(m if m < p else p + 1), backend.asarray([[[1.0]], [[-1.0]]])
+        self.sides = backend.asarray([[[1.0]], [[-1.0]]])
         self.ridge = self.curvature[None, :]
         if not (problem.fit_intercept and penalty.is_strongly_convex):  # an empty column must not be singular
             self.ridge = self.ridge + backend.floats(backend.dots(self.A, self.A) + self.curvature == 0.0)
@@ -154,11 +166,11 @@ class Point:
         return offset
 
     def _centre(self) -> None:
-        """Put each dual variable on the central path, for a barrier as strong as a typical row's loss."""
+        """Put each dual variable on the central path, for a barrier a little above a typical row's loss."""
         backend, xp, rows = self.backend, self.backend.xp, slice(0, self.of_rows)
         typical = xp.mean(xp.abs(self.violation[:, rows]), axis=1, keepdims=True)
         barrier = (
-            (100.0 if self.is_refined else 1.0) * typical * xp.mean(self.cap[:, rows], axis=1, keepdims=True)
+            (100.0 if self.is_refined else 3.0) * typical * xp.mean(self.cap[:, rows], axis=1, keepdims=True)
         )
         barrier = barrier + backend.asarray(EPS[False] * self.problem.floor[:, None] / self.m)
         tilt = self.violation * self.cap / (2.0 * barrier)
@@ -168,19 +180,35 @@ class Point:
 
     def approach(self, goal: np.ndarray, most_steps: int) -> int:
         """Step until every output is estimated to be within its goal. Returns the number of steps."""
-        is_going, steps = self._measure(0.0 * goal), 0  # the last point was not proven, so one step is due
+        is_going, steps = np.ones(len(goal), bool), 0  # the last point was not proven, so one step is due
+        self._linearise()
+        # The gap is about the sum of the products, so it is not worth measuring while that is far larger.
+        far = _FAR * goal * self.problem.scale(self.best)
         while is_going.any() and steps < most_steps:
             self._advance(is_going)
-            is_going, steps = self._measure(goal), steps + 1
+            duals, steps = self._linearise(), steps + 1
+            products = self.backend.to_host(self.total)[:, 0]
+            if steps == most_steps or not (products > far)[is_going].all():
+                is_going = self._measure(duals, products, goal)
+                far = _FAR * goal * self.scale
         return steps
 
-    def _measure(self, goal: np.ndarray) -> np.ndarray:
-        """Which outputs are estimated to be short of the goal, and have room for another step."""
-        problem, backend, xp, dots, p = self.problem, self.backend, self.backend.xp, self.backend.dots, self.p
+    def _linearise(self) -> Array:
+        """Sets what a step starts from, and returns the dual variables."""
+        backend = self.backend
         duals, self.force = self.base + self.slack[0, ...], self.violation
         self.residual = self._gathered(duals) - self.curvature * self.x
         if self.smoothing is not None:
             self.force = self.violation - self.smoothing * duals
+        ratio, self.inverse, self.products = backend.fused(_ratios)(self.multiplier, self.slack, self.sides)
+        smoothing = 0.0 if self.smoothing is None else self.smoothing
+        self.theta = backend.fused(_theta)(ratio[0, ...], ratio[1, ...], smoothing)  # the barrier's inverse
+        self.total = backend.over_sides(backend.xp.sum, self.products)
+        return duals
+
+    def _measure(self, duals: Array, products: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        """Which outputs are estimated to be short of the goal, and have room for another step."""
+        problem, backend, xp, dots, p = self.problem, self.backend, self.backend.xp, self.backend.dots, self.p
         losses, paid = self._losses(self.violation), self._terms(duals, self.violation)
         objective, residual = losses + 0.5 * dots(self.curvature * self.x, self.x), self.residual[:, :p]
         if not problem.penalty.is_strongly_convex:
@@ -194,10 +222,8 @@ class Point:
             allowed = backend.asarray(goal) * xp.maximum(objective, backend.asarray(problem.floor))
             self.affordable, gap = xp.maximum(gap, allowed), gap + cost
             self.has_zeros = cost <= self.affordable
-        objective, gap, imbalance, products = backend.read(
-            objective, gap, self.residual[:, p], dots(self.slack[0, ...], self.multiplier[0, ...])
-        )
-        scale = problem.scale(np.fmin(objective, self.best))
+        objective, gap, imbalance = backend.read(objective, gap, self.residual[:, p])
+        self.scale = scale = problem.scale(np.fmin(objective, self.best))
         # The certificate will balance the duals, which costs little while the imbalance is small beside them.
         gap = gap + abs(imbalance) * 1e-2 * problem.residual_size(scale)
         self.bound = objective - gap  # an estimate
@@ -206,24 +232,31 @@ class Point:
 
     def _advance(self, is_going: np.ndarray) -> None:
         backend, xp, fused = self.backend, self.backend.xp, self.backend.fused
-        theta, inverse, products = self._barrier()
+        theta, inverse, products = self.theta, self.inverse, self.products
+        self._before = self.slack, self.total
         solve = self._solver(theta)
         second_order, excursion = fused(_predicted)(
             self._direction(solve, theta, self.force)[2], inverse, products
         )
         sums = (
             backend.over_sides(xp.max, excursion),
-            backend.over_sides(xp.sum, products),
+            self.total,
             backend.over_sides(xp.sum, second_order),
         )
         target, trust = fused(_centring)(*sums, _REFINED_CENTRING * self.is_refined, 2.0 * self.cap.shape[1])
         aim = fused(_aim)(target, trust, second_order, self.slack)
         dx, moved, da = self._direction(solve, theta, self.force + aim[0, ...] - aim[1, ...])
-        relative, rise, fall = fused(_corrected)(da, inverse, aim, self.multiplier)
-        step = _TO_BOUNDARY / xp.maximum(backend.over_sides(xp.max, fall), _TO_BOUNDARY)
-        if not is_going.all():
-            step = step * backend.asarray(1.0 * is_going[:, None])
-        self.slack, self.multiplier = fused(_stepped)(self.slack, self.multiplier, relative, rise, step)
+        relative, rise = fused(_corrected)(da, inverse, aim, self.multiplier)
+        reach = _TO_BOUNDARY if is_going.all() else backend.asarray(_TO_BOUNDARY * is_going[:, None])
+        # The dual variables and the model each go as far as their own bounds allow.
+        dual_step, step = (
+            fused(_step_length)(backend.over_sides(xp.min, own), reach) for own in (relative, rise)
+        )
+        if self.is_refined:
+            dual_step = step = xp.minimum(dual_step, step)
+        self.slack, self.multiplier = fused(_stepped)(
+            self.slack, self.multiplier, relative, rise, dual_step, step
+        )
         self.x, self.violation = self.x + step * dx, self.violation - step * moved
 
     def model(self) -> Model:
@@ -233,6 +266,12 @@ class Point:
 
     def duals(self) -> Array:
         return self._of_rows(self.base + self.slack[0, ...]) / self.costs
+
+    def are_vanishing(self) -> Array:
+        """The rows whose duals fell with the barrier in the last step (Tapia's indicator)."""
+        xp, (slack, total) = self.backend.xp, self._before
+        now, before = (xp.abs(self._of_rows(self.base + own[0, ...])) for own in (self.slack, slack))
+        return now <= before * xp.sqrt(self.total / total)
 
     def state(self) -> State:
         state = {"x": self.x, "violation": self.violation, "is_exhausted": self.is_exhausted}
@@ -255,19 +294,14 @@ class Point:
         """The iterate with exact zeros, for each output where they are affordable."""
         xp, x, is_affordable = self.backend.xp, self._with_zeros(self.x), self.has_zeros
         if not bool(xp.all(is_affordable)):  # the other coefficients can put the rows back on their kinks
-            theta = self._barrier()[0]
+            theta = self.theta
             lost = (self._spread(self.x - x) * theta)[:, : self.of_rows]
-            repaired = self._with_zeros(x + self._solver(theta)(self._of_rows(lost) @ self.A.T)[0])
+            repaired = self._with_zeros(
+                x + self._solver(theta)(self._of_rows(lost) @ self.A.T, 0.0 * theta)[0]
+            )
             x = xp.where(is_affordable[:, None], x, repaired)
             is_affordable = self._cost_of(x, self._losses(self.violation)) <= self.affordable
         return xp.where(is_affordable[:, None], x, self.x)
-
-    def _barrier(self) -> tuple[Array, Array, Array]:
-        """The inverse of its diagonal, the signed inverse slacks, and the complementary products."""
-        fused = self.backend.fused
-        ratio, inverse, products = fused(_ratios)(self.multiplier, self.slack, self.sides)
-        theta = fused(_theta)(ratio[0, ...], ratio[1, ...], 0.0 if self.smoothing is None else self.smoothing)
-        return theta, inverse, products
 
     def _losses(self, violation: Array) -> Array:
         """The rows' losses and any L1 penalty: the most that the variables' terms can be."""
@@ -286,6 +320,8 @@ class Point:
         backend, xp, m = self.backend, self.backend.xp, self.m
         weights = theta[:, :m] + theta[:, m : 2 * m] if self.has_tube else theta[:, :m]
         ridge = self.ridge if self.problem.penalty.is_smooth else self.ridge + self._padded(theta)
+        if self.kernel is not None:
+            return self._solver_by_kernel(theta, weights)
         if m < self.p:
             return self._solver_over_rows(theta, weights, ridge[:, : self.p])
         weighted = self.A * xp.sqrt(weights)[:, None, :]
@@ -294,9 +330,32 @@ class Point:
             ridge = ridge + 1e-14 * xp.max(backend.dots(weighted, weighted), axis=1, keepdims=True)
         inverse = self._inverse(weighted, ridge)
 
-        def solve(right: Array) -> tuple[Array, Array, Array]:
-            moved = self._spread(dx := inverse(right))
+        def solve(residual: Array, pushed: Array) -> tuple[Array, Array, Array]:
+            moved = self._spread(dx := inverse(residual + self._gathered(pushed)))
             return dx, moved, moved * theta
+
+        return solve
+
+    def _solver_by_kernel(self, theta: Array, weights: Array) -> _Solve:
+        """For the moves of the rows' duals, under a ridge. Only the diagonal differs between steps."""
+        backend, xp, A, p, ridge = (
+            self.backend,
+            self.backend.xp,
+            self.A[: self.p, :],
+            self.p,
+            self.problem.penalty.curvature,
+        )
+        inverse = backend.solver(backend.with_diagonal(self.kernel, 1.0 / weights + self._kernel_round_off))
+        of_ones = inverse(0.0 * weights + 1.0)
+        share = float(self.problem.fit_intercept) / xp.sum(of_ones, axis=1, keepdims=True)
+
+        def solve(residual: Array, pushed: Array) -> tuple[Array, Array, Array]:
+            pushed = self._of_rows(pushed)
+            move = inverse(pushed / weights - residual[:, :p] @ A / ridge)
+            db = share * (residual[:, p:] + xp.sum(move, axis=1, keepdims=True))
+            move = move - db * of_ones
+            dx = xp.concat([(residual[:, :p] + move @ A.T) / ridge, db], axis=1)
+            return dx, self._spread(dx), self._spread(dx, (pushed - move) / weights) * theta
 
         return solve
 
@@ -307,7 +366,8 @@ class Point:
         of_ones = inverse(0.0 * weights + 1.0)
         share = float(self.problem.fit_intercept) / xp.sum(of_ones, axis=1, keepdims=True)
 
-        def solve(right: Array) -> tuple[Array, Array, Array]:
+        def solve(residual: Array, pushed: Array) -> tuple[Array, Array, Array]:
+            right = residual + self._gathered(pushed)
             dw, db, pull = right[:, :p] / ridge, 0.0 * right[:, p:], 0.0 * weights
             for _ in range(1 + _REFINEMENTS):  # the first round cancels most digits of dw
                 more = inverse(dw @ A + db - pull / weights)
@@ -322,9 +382,11 @@ class Point:
 
     def _inverse(self, weighted: Array, diagonal: Array) -> Callable[[Array], Array]:
         """Of `weighted @ weighted.mT` with `diagonal` added."""
-        backend, xp, eye = self.backend, self.backend.xp, self.eye
+        backend, xp = self.backend, self.backend.xp
         if not self.is_refined:
-            return backend.solver(weighted @ weighted.mT * (1.0 + 1e-14 * eye) + eye * diagonal[:, None, :])
+            gram = backend.gram(weighted)
+            return backend.solver(backend.with_diagonal(gram, diagonal + 1e-14 * xp.linalg.diagonal(gram)))
+        eye = backend.eye(diagonal.shape[1])
         least = 1e-24 if self.problem.penalty.strength else 1e-16  # duplicated columns need more
         diagonal = xp.sqrt(diagonal + least * backend.dots(weighted, weighted))
         root = backend.root_inverse(xp.concat([weighted.mT, eye * diagonal[:, None, :]], axis=1))
@@ -333,10 +395,10 @@ class Point:
     def _direction(self, solve: _Solve, theta: Array, force: Array) -> tuple[Array, Array, Array]:
         """The steps in x, in the violation (negated), and in `a`."""
         pushed = force * theta
-        dx, moved, pulled = solve(self.residual + self._gathered(pushed))
+        dx, moved, pulled = solve(self.residual, pushed)
         da = pushed - pulled
         for _ in range(_REFINEMENTS * self.is_refined):
-            more, change, pulled = solve(self.residual + self._gathered(da) - self.curvature * dx)
+            more, change, pulled = solve(self.residual - self.curvature * dx, da)
             dx, moved, da = dx + more, moved + change, da - pulled
         return dx, moved, da
 
@@ -398,14 +460,23 @@ def _aim(backend: Backend, target: Array, trust: Array, second_order: Array, sla
 
 def _corrected(
     backend: Backend, da: Array, inverse: Array, aim: Array, multiplier: Array
-) -> tuple[Array, Array, Array]:
-    """How each slack and multiplier changes relative to itself, and the greater fall of the two."""
+) -> tuple[Array, Array]:
+    """How each slack and multiplier changes relative to itself."""
     relative = da * inverse
-    rise = aim / multiplier - 1.0 - relative
-    return relative, rise, -backend.xp.minimum(relative, rise)
+    return relative, aim / multiplier - 1.0 - relative
+
+
+def _step_length(backend: Backend, least: Array, reach: Array) -> Array:
+    return reach / backend.xp.maximum(-least, _TO_BOUNDARY)
 
 
 def _stepped(
-    backend: Backend, slack: Array, multiplier: Array, relative: Array, rise: Array, step: Array
+    backend: Backend,
+    slack: Array,
+    multiplier: Array,
+    relative: Array,
+    rise: Array,
+    dual_step: Array,
+    step: Array,
 ) -> tuple[Array, Array]:
-    return slack * (1.0 + step * relative), multiplier * (1.0 + step * rise)
+    return slack * (1.0 + dual_step * relative), multiplier * (1.0 + step * rise)

@@ -54,13 +54,14 @@ def arrange(problem: Problem) -> Layout:
         order = backend.asarray(np.random.default_rng(problem.seed).permutation(m))
         X, costs = X.take(order), xp.take(costs, order)
     if not X.is_sparse and m * p <= min(_COPIED_ENTRIES, workspace() / 32):
-        if p <= min(m, _ROTATED_COLUMNS):
-            basis = xp.linalg.eigh(X.rows(0, min(m, max(2000, 10 * p))).scatter(None, mean))[1]
         # A sweep's time is that of reading X, and the certificate has the last word on its precision.
         is_mild = (
             problem.total_cost / m * problem.row_length**2 < _SINGLE_STIFFNESS * problem.penalty.curvature
         )
         dtype = xp.float32 if is_mild and 1e-8 < problem.row_length < 1e8 else xp.float64
+        if p <= min(m, _ROTATED_COLUMNS):
+            scatter = X.rows(0, min(m, max(2000, 10 * p))).scatter(None, mean, dtype)
+            basis = xp.linalg.eigh(scatter)[1]
         shift, mean, copy = mean, 0.0 * mean, xp.empty((m, p), dtype=dtype, device=backend.device)
         narrow = None if basis is None else xp.astype(basis, dtype)
 

@@ -15,7 +15,7 @@ from seraplot.solvers.certificate import Bound
 from seraplot.solvers.duals import Listed
 from seraplot.solvers.method import STEP_PASSES, Progress
 from seraplot.solvers.methods.interior import Point
-from seraplot.solvers.methods.projected_gradient import ProjectedGradient
+from seraplot.solvers.methods.projected_gradient import ProjectedGradient, suits_single
 from seraplot.solvers.methods.resident import only_partition, resident_partition, row_costs
 from seraplot.solvers.problem import ROUGH_GOAL, Model, Problem
 
@@ -24,8 +24,6 @@ Record = TypeVar("Record")
 # Gradient steps are checked every few, and end once this share of the classes have met their aim.
 _CHECKED_STEPS, _MOST_STEPS = 4, 400
 _READY_SHARE = {False: 0.75, True: 0.98}  # keyed by Backend.accelerated
-# Float32 holds a stack's scores while `|β|·‖x‖²` is under this.
-_SINGLE_STIFFNESS = 100.0
 # What gradient steps hold for each row of a list, and the interior point for each entry.
 _VECTOR_BYTES, _INTERIOR_BYTES = 100, 24
 # Gradient steps crawl on more than this many rows for each column.
@@ -40,7 +38,9 @@ class Lists:
     b: Array
     rows: Array  # (K, m), ascending
     values: Array  # (K, m): their dual variables
-    negligible: Array  # (K, 1): the size of those that count as zero, which the interior point never reaches
+    negligible: (
+        Array  # (K, m): the size up to which each counts as zero, which the interior point never reaches
+    )
     step: Array  # (K, 1): of the projected gradient
     bound: np.ndarray  # about what the duals prove
     needed: np.ndarray  # the rows of the next list
@@ -108,8 +108,8 @@ def _by_gradient_steps(
         row_costs(problem, listed.rows) / strength,
         problem.total_cost / (strength * partition.n_rows),
     )
-    is_mild = float(xp.max(xp.abs(listed.values) * costs)) * length**2 < _SINGLE_STIFFNESS
-    is_single = is_mild and aim.min() >= ROUGH_GOAL and 1e-6 < length < 1e6 and 1e-8 < typical < 1e8
+    stiffness = float(xp.max(xp.abs(listed.values) * costs)) * length**2
+    is_single = suits_single(problem, stiffness) and aim.min() >= ROUGH_GOAL
     dtype, costs = (xp.float32, xp.maximum(costs, 1e-12 * typical)) if is_single else (xp.float64, costs)
     source = only_partition(problem.rough_data(aim) if is_single else problem.data).source
     if m == partition.n_rows and may_share(problem.data):
@@ -136,7 +136,7 @@ def _by_gradient_steps(
         lists,
         step=backend.floats(solver.step),
         is_stiff=np.full(count, not is_done),
-        negligible=0.0 * lists.negligible,
+        negligible=0.0 * values,
     )
     return replace(lists, w=model.w, b=model.b, rows=listed.rows, values=values, bound=bound), (
         steps + 3
@@ -160,6 +160,8 @@ def _by_interior_point(
     steps = point.approach(aim, STEP_PASSES // 2)
     model, values = point.model(), point.duals()
     negligible = backend.asarray(4 * aim[:, None]) * xp.mean(xp.abs(values), axis=1, keepdims=True)
+    # A long row can hold the model back with a tiny dual variable.
+    negligible = negligible * backend.floats(point.are_vanishing())
     lists = replace(
         lists, w=model.w, b=model.b, rows=rows, values=values, bound=point.bound, negligible=negligible
     )
@@ -184,7 +186,8 @@ def merged(problem: Problem, ended: list[tuple[np.ndarray, Lists]]) -> Lists:
     def padded(part: Lists) -> Lists:
         spare = backend.zeros((part.rows.shape[0], longest - part.rows.shape[1]))
         rows = xp.concat([part.rows, xp.astype(spare, xp.int64) + problem.data.n_rows], axis=1)
-        return replace(part, rows=rows, values=xp.concat([part.values, spare], axis=1))
+        values, negligible = (xp.concat([own, spare], axis=1) for own in (part.values, part.negligible))
+        return replace(part, rows=rows, values=values, negligible=negligible)
 
     def joined(arrays: tuple[Array, ...]) -> Array:
         return (CPU if type(arrays[0]) is np.ndarray else backend).assembled(arrays, outputs)

@@ -148,6 +148,7 @@ def _first_preconditioner(problem: Problem, smooth: Loss, model: Model, batch_si
         is_centred=problem.fit_intercept,
         is_full=suits_full_hessian(data, problem.penalty),
         share=min(1.0, hessian_rows(data) / data.n_rows),
+        is_rough=problem.suits_rough_hessian,
     )
     found = moments.with_heavy_block(data, _level_moments, request, smooth, model.b)
     if data.is_sparse and not found.is_full:

@@ -17,9 +17,12 @@ from seraplot.solvers.methods.resident import resident_partition
 from seraplot.solvers.moments import Moments
 from seraplot.solvers.preconditioner import LASSO_COLUMNS, Preconditioner, suits_full_hessian
 from seraplot.solvers.problem import Model, Problem
+from seraplot.solvers.times import Times
 
-# A Gram matrix may take the multiplications of this many passes for all targets. Sparse ones are slow.
-_AFFORDABLE_PASSES, _SPARSE_COST = 40, 20
+# A Gram matrix may take the time of so many passes on tall rows, and so many more on square ones.
+_TALL_PASSES, _SQUARE_PASSES = 5, 100
+# The least where it serves several targets, or an active set, or saves rounds.
+_SHARED_PASSES = 30
 
 
 class NormalEquations(Method):
@@ -44,13 +47,14 @@ def suits_normal_equations(problem: Problem) -> bool:
     data = problem.data
     n, p = data.n_rows, data.n_columns
     size, copied = (n, n * p) if _is_wide(problem) else (p, 0)
-    pass_work = 4 * data.stored * (data.n_outputs + 8) * (_SPARSE_COST if data.is_sparse else 1)
-    is_affordable = (
-        n * p + size**2
-    ) * size <= _AFFORDABLE_PASSES * pass_work and 48 * size**2 + 24 * copied <= workspace()
-    return (
-        problem.loss.is_quadratic and is_affordable and (problem.penalty.is_smooth or _suits_lasso(problem))
-    )
+    # Conjugate gradients on a sample's Hessian take few passes where rows abound or the ridge is strong.
+    times = Times(problem)
+    passes = min(_TALL_PASSES + _SQUARE_PASSES * (min(n, p) / max(n, p)) ** 0.5, times.condition_steps / 4)
+    if data.is_remote or not problem.penalty.is_smooth or data.n_outputs > 1:
+        passes = max(passes, _SHARED_PASSES)
+    is_affordable = times.normal_equations(size) <= passes and 48 * size**2 + 24 * copied <= workspace()
+    is_solvable = problem.loss.is_quadratic and (problem.penalty.is_smooth or _suits_lasso(problem))
+    return is_solvable and is_affordable
 
 
 def _suits_lasso(problem: Problem) -> bool:
@@ -94,8 +98,9 @@ def _over_rows(problem: Problem, mean: Array, level: Array) -> Array:
     roots = backend.xp.sqrt(partition.row_weights(problem.cost))
     rows = partition.source.whole().dense() - mean
     rows *= roots[:, None]
-    gram = rows @ rows.T + problem.penalty.curvature * backend.eye(rows.shape[0])
-    return backend.solver(gram[None, ...])(roots * (partition.targets() - level[:, None])) @ rows
+    ridge = backend.zeros((1, rows.shape[0])) + problem.penalty.curvature
+    gram = backend.with_diagonal(backend.gram(rows)[None, ...], ridge)
+    return backend.solver(gram)(roots * (partition.targets() - level[:, None])) @ rows
 
 
 def _row_sum(partition: Partition) -> Array:
@@ -111,7 +116,7 @@ def _sums(partition: Partition, mean: Array, level: Array, is_rough: bool) -> tu
             scatter = (X.dense().T * partition.weights[:, None, rows]) @ X.dense()
         else:
             weights = None if partition.weights is None else partition.weights[rows]
-            scatter = X.scatter(weights, mean, is_rough)[None, ...]
+            scatter = X.scatter(weights, mean, X.dtype if is_rough else None)[None, ...]
         return scatter, X.rmatvec(residuals), partition.backend.xp.sum(residuals, axis=1)
 
     return partition.sum_over_chunks(sums)

@@ -6,20 +6,32 @@ length follows the curvature along the last one, and momentum restarts when it p
 Candès 2015).
 """
 
+from typing import Any
+
 import numpy as np
 
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.stack import Stack
 from seraplot.objectives.dual_box import DualBox
+from seraplot.objectives.penalty import soft_threshold
 from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.methods.margins import lengthened
-from seraplot.solvers.problem import Model
+from seraplot.solvers.problem import Model, Problem
 
 # A step may be this many times the last.
 _GROWTH = 1.1
-# Newton steps on the level, whose slope counts each row as this much more free than it is.
-_LEVEL_STEPS, _LEAST_FREE = 2, 0.02
+# The level's slope counts each row as this much more free than it is.
+_LEAST_FREE = 0.02
 _SMALL = 1e-30  # which float32 can hold
+# Float32 holds a stack's scores while `|β|·‖x‖²` is under this.
+_SINGLE_STIFFNESS = 100.0
+FIRST_STEP = 0.1
+
+
+def suits_single(problem: Problem, stiffness: float) -> bool:
+    """Whether float32 can take the steps, where the largest `|β|·‖x‖²` is `stiffness`."""
+    typical = problem.total_cost / (problem.penalty.curvature * problem.data.n_rows)
+    return stiffness < _SINGLE_STIFFNESS and 1e-6 < problem.row_length < 1e6 and 1e-8 < typical < 1e8
 
 
 class ProjectedGradient:
@@ -44,8 +56,8 @@ class ProjectedGradient:
     def advance(self) -> None:
         fused, box = self.backend.fused, self.box
         values, steps = fused(_ascended)(self.ahead, self.ahead_scores, box.t, self.step, self.scale)
-        bounds = steps, box.lo, box.hi, box.smoothing
-        for _ in range(_LEVEL_STEPS if self.share else 0):  # which make the prox sum to nearly zero
+        bounds = steps, box.lo, box.hi, box.smoothing, box.epsilon or None
+        if self.share:  # a Newton step on the level makes the prox sum to nearly zero
             beta, slopes = fused(_prox_and_slopes)(values, self.level, *bounds)
             self.level = fused(_levelled)(
                 self.level, self._sum(beta), self._sum(slopes), self.step, self.crossing
@@ -92,17 +104,33 @@ def _ascended(
 
 
 def _prox(
-    backend: Backend, values: Array, level: Array, steps: Array, lo: Array, hi: Array, smoothing: Array
+    backend: Backend,
+    values: Array,
+    level: Array,
+    steps: Array,
+    lo: Array,
+    hi: Array,
+    smoothing: Array,
+    epsilon: Any,
 ) -> Array:
-    box = DualBox(t=None, lo=lo, hi=hi, epsilon=0.0, smoothing=smoothing)
-    return box.prox(backend, values - steps * level, steps)
+    values = values - steps * level
+    values = values if epsilon is None else soft_threshold(backend, values, steps * epsilon)
+    return DualBox(t=None, lo=lo, hi=hi, epsilon=0.0, smoothing=smoothing).prox(backend, values, steps)
 
 
 def _prox_and_slopes(
-    backend: Backend, values: Array, level: Array, steps: Array, lo: Array, hi: Array, smoothing: Array
+    backend: Backend,
+    values: Array,
+    level: Array,
+    steps: Array,
+    lo: Array,
+    hi: Array,
+    smoothing: Array,
+    epsilon: Any,
 ) -> tuple[Array, Array]:
-    beta = _prox(backend, values, level, steps, lo, hi, smoothing)
-    is_free = backend.xp.astype((beta > lo) & (beta < hi), beta.dtype)
+    beta = _prox(backend, values, level, steps, lo, hi, smoothing, epsilon)
+    is_free = (beta > lo) & (beta < hi)
+    is_free = backend.xp.astype(is_free if epsilon is None else is_free & (beta != 0.0), beta.dtype)
     return beta, (is_free + _LEAST_FREE) * (steps if smoothing is None else steps / (1.0 + steps * smoothing))
 
 

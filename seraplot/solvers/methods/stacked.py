@@ -1,4 +1,4 @@
-"""Many classes of a margin loss under a ridge, each solved on its own few rows.
+"""Rare classes of a margin loss under a ridge, each solved on its own few rows.
 
 A rare class is decided by its own rows and the others that come near them. A round lists each class's support
 vectors and worst violators, and solves the duals of all the lists as one stack. Rows that are left out have
@@ -7,16 +7,27 @@ no dual variable, so the stack's duals are a dual point of the whole problem.
 
 import math
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from seraplot.backend.base import Array
 from seraplot.backend.matrix import Matrix
+from seraplot.data.dataset import Dataset
 from seraplot.objectives.piecewise import Piecewise
 from seraplot.solvers.duals import Listed
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, Step
-from seraplot.solvers.methods.lists import Lists, list_bytes, may_share, merged, solved, stack_bytes, taken
+from seraplot.solvers.methods.lists import (
+    TALL_ROWS,
+    Lists,
+    list_bytes,
+    may_share,
+    merged,
+    solved,
+    stack_bytes,
+    taken,
+)
+from seraplot.solvers.methods.projected_gradient import FIRST_STEP
 from seraplot.solvers.methods.resident import only_partition
 from seraplot.solvers.methods.violators import Survey, survey
 from seraplot.solvers.problem import Model, Problem, choose
@@ -32,11 +43,15 @@ _OVERLAP_GROWTH, _MOST_OF_THE_WAY = 2.2, 0.7
 _GROWTH, _FULL_GROWTH = 1.7, 2.3
 # A longer list than this share of the rows, and than this many, is no quicker than passes over them all.
 # Those are quickest for a smooth loss on dense rows.
-_SHARP_SHARE, _SPARSE_SHARE, _DENSE_SHARE, _FEW_ROWS = 0.4, 1 / 4, 1 / 12, 600
+_SHARP_SHARE, _SPARSE_SHARE, _DENSE_SHARE, _FEW_ROWS = 0.4, 1 / 4, 1 / 12, 700
 # On a CPU the first stack of a batch stays in cache, unless fewer classes than this would share each pass.
 _CACHED_BYTES, _LEAST_CLASSES = 6 * 2**20, 12
 # While rows are missing, the others are solved to this multiple of the gap to the power of 1.5.
 _FORCING = 0.1
+# A row of a tall list takes as long to solve as so many passes over it.
+_ROW_PASSES = 70
+# A round that closes less than this share of the gap keeps all its rows.
+_LEAST_RISE = 0.02
 
 
 class Stacked(Method):
@@ -48,12 +63,13 @@ class Stacked(Method):
 
     def batches(self, problem: Problem, progress: Progress) -> list[np.ndarray]:
         """Classes of like size go together, since their lists are of one length."""
-        data, sizes = problem.data, progress.state.get("needed", first_rows(problem))
-        order = np.argsort(-sizes, kind="stable")
-        sizes = np.maximum(list_bytes(data, sizes[order]), 4 * data.n_columns)
+        data, rows = problem.data, progress.state.get("needed", first_rows(problem))
+        order = np.argsort(-rows, kind="stable")
+        sizes = np.maximum(list_bytes(data, rows[order]), 4 * data.n_columns)
         shares = sizes / (stack_bytes(data) / (4 if data.accelerated else 8))  # which leaves room to grow
         if not data.accelerated:
             shares = np.maximum(shares, np.minimum(sizes / _CACHED_BYTES, 1 / _LEAST_CLASSES))
+        shares = np.maximum(shares, _solving_passes(data, rows[order]))
         if shares[0] * len(order) <= 2:
             return [order]
         shares, cuts = shares * (2 * math.ceil(shares.sum() / 2) / shares.sum()), [0]
@@ -74,7 +90,9 @@ class Stacked(Method):
             gap = (best - lists.bound) / own.scale(best)
             ends = (gap <= (1 + AIM) / 2 * goal[outputs]) | lists.is_crowded
             # Lists that have outgrown the memory of a batch wait for `batches` to part them.
-            is_full = (~ends).sum() * list_bytes(data, lists.needed[~ends].max(initial=0)) > stack_bytes(data)
+            count, longest = (~ends).sum(), lists.needed[~ends].max(initial=0)
+            is_full = count * list_bytes(data, longest) > stack_bytes(data)
+            is_full |= (count - 1) * _solving_passes(data, longest) > 4
             ends |= is_full or problem.work.passes >= STEP_PASSES
             if is_solved and ends.any():
                 ended.append((outputs[ends], taken(backend, lists, ends)))
@@ -86,7 +104,11 @@ class Stacked(Method):
             aim = np.maximum(0.5 * goal[outputs], _FORCING * np.median(abs(gap)) ** 1.5)
             listed = found.most_urgent(backend, int(lists.needed.max())).listed(backend)
             del found
+            earlier = lists.bound
             lists, passes = solved(own, lists, listed, best, aim)
+            # A list that goes on dropping rows may cycle.
+            has_risen = lists.bound - earlier > _LEAST_RISE * (best - earlier)
+            lists = replace(lists, negligible=lists.negligible * backend.asarray(1.0 * has_risen[:, None]))
             lists, is_solved = replace(lists, needed=_grown(own, lists)), True
             problem.work.passes += (1 + passes) * len(outputs) / len(goal)
         lists = merged(problem, ended)
@@ -100,14 +122,23 @@ class Stacked(Method):
 
 def suits_list(problem: Problem) -> np.ndarray:
     """The rare classes, and on a GPU all that would otherwise take their own calls."""
-    return (problem.constant.positives <= _RARE * problem.data.n_rows) | (
+    return (_own_rows(problem) <= _RARE * problem.data.n_rows) | (
         problem.data.accelerated and _takes_all(problem)
     )
 
 
 def first_rows(problem: Problem) -> np.ndarray:
     n_rows, spare = problem.data.n_rows, _SPARE_ROWS[problem.data.accelerated]
-    return np.minimum(_FIRST_ROWS * problem.constant.positives + spare, n_rows)
+    return np.minimum(_FIRST_ROWS * _own_rows(problem) + spare, n_rows)
+
+
+def _own_rows(problem: Problem) -> np.ndarray:
+    """Those of each output's rarer side."""
+    return np.minimum(problem.constant.positives, problem.data.n_rows - problem.constant.positives)
+
+
+def _rare_signs(problem: Problem) -> np.ndarray:
+    return np.where(2 * problem.constant.positives <= problem.data.n_rows, 1.0, -1.0)
 
 
 def most_rows(problem: Problem) -> float:
@@ -115,6 +146,13 @@ def most_rows(problem: Problem) -> float:
     share = _SPARSE_SHARE if data.is_sparse else _SHARP_SHARE if problem.loss.has_kinks else _DENSE_SHARE
     most = min(max(share * data.n_rows, _FEW_ROWS), data.n_rows - 1)
     return most * min(1.0, float(stack_bytes(data) / list_bytes(data, most))) + 1
+
+
+def _solving_passes(data: Dataset, rows: Any) -> Any:
+    """The interior point's time on tall lists, whose padding costs a CPU more than a shared pass saves."""
+    return (
+        rows * (rows > TALL_ROWS * data.n_columns) * (0.0 if data.accelerated else _ROW_PASSES / data.n_rows)
+    )
 
 
 def _takes_all(problem: Problem) -> bool:
@@ -140,10 +178,10 @@ def _first_lists(problem: Problem, start: Progress) -> Lists:
 
         toward, centre = partition.sum_over_chunks(sums)
         w = toward / (4.0 * problem.row_length * xp.sqrt(backend.dots(toward, toward))[:, None] + 1e-200)
-        masses = backend.asarray(
-            problem.constant.weight * (1 + problem.constant.mean) + 1e-200
-        )  # twice each's
-        b = -1.0 - w @ centre - _MOST_OF_THE_WAY * backend.dots(w, toward) / masses
+        signs = _rare_signs(problem)
+        masses = problem.constant.weight * (1 + signs * problem.constant.mean) + 1e-200  # twice each class's
+        reach = 1.0 + backend.dots(w, toward) * backend.asarray(_MOST_OF_THE_WAY / masses)
+        b = -backend.asarray(signs) * reach - w @ centre
         model = choose(backend, is_cold, Model(w, b), model)
         problem.work.passes += 1
     return Lists(
@@ -152,7 +190,7 @@ def _first_lists(problem: Problem, start: Progress) -> Lists:
         rows=backend.asarray(np.full((count, 1), problem.data.n_rows)),
         values=backend.zeros((count, 1)),
         negligible=backend.zeros((count, 1)),
-        step=backend.zeros((count, 1)) + 0.1,
+        step=backend.zeros((count, 1)) + FIRST_STEP,
         bound=np.zeros(count),
         needed=_OVERLAP_GROWTH * first_rows(problem),
         is_stiff=np.zeros(count, bool),
@@ -168,7 +206,9 @@ def _surveyed(problem: Problem, lists: Lists, goal: np.ndarray) -> tuple[Survey,
         partition.n_rows if takes_all and lists.needed.max() > most else int(min(lists.needed.max(), most))
     )
     listed = None if lists.are_empty else lists.support(backend)
-    found = survey(partition, cast(Piecewise, problem.loss), Model(lists.w, lists.b), listed, count)
+    found = survey(
+        partition, cast(Piecewise, problem.loss), Model(lists.w, lists.b), listed, count, _rare_signs(problem)
+    )
     penalty = backend.floats(problem.penalty.value(backend, lists.w))
     objective, violators = backend.read(problem.cost * found.losses + penalty, found.violators)
     needed = np.minimum(lists.needed, 1.03 * violators + _SPARE_ROWS[backend.accelerated])

@@ -10,6 +10,7 @@ centre follows w from sweep to sweep; the intercept is handled likewise. Between
 so that w and β move in balance, and on a CPU the rows that rest at a bound are left out (shrinking).
 """
 
+import math
 from dataclasses import dataclass
 from typing import cast
 
@@ -36,7 +37,11 @@ _LEAST_BLOCKS, _BLOCK_ROWS = 4, 4000
 _SWEEPS, _MOST_SWEEPS = 4, 30  # in a round over all rows, and in one over few
 
 
+@dataclass(frozen=True)
 class Sweeps(Method):
+    """They give way after `most_passes`."""
+
+    most_passes: float = math.inf
     name = "coordinate"
     is_separate = True
 
@@ -45,13 +50,19 @@ class Sweeps(Method):
             problem.shared["layout"] = arrange(problem)
 
     def step(self, problem: Problem, start: Progress, goal: np.ndarray) -> Step:
-        sweeper = _Sweeper(problem, start, problem.shared["layout"])
+        sweeper, earlier = _Sweeper(problem, start, problem.shared["layout"]), start.state.get("passes", 0.0)
         while True:
             primal, dual = (problem.penalty.curvature * value for value in sweeper.round())
             is_ready = abs(primal - dual) <= goal[0] * max(primal, problem.floor[0]) * (1 + AIM) / 2
-            if is_ready or problem.work.passes >= STEP_PASSES:
-                return sweeper.result()
+            if is_ready or problem.work.passes >= min(STEP_PASSES, self.most_passes - earlier):
+                return sweeper.result(earlier + problem.work.passes)
             sweeper.shrink()
+
+    def entry_passes(self, problem: Problem) -> float:
+        return max(STEP_PASSES, self.most_passes / 4) if self.most_passes < math.inf else STEP_PASSES
+
+    def is_spent(self, problem: Problem, progress: Progress) -> bool:
+        return bool(progress.state.get("passes", 0.0) >= self.most_passes)
 
 
 @dataclass
@@ -102,11 +113,11 @@ class _Sweeper:
         self.lengths: Array = None
         self._whole = [(slice(a, b), self.X.rows(a, b)) for a, b in spans(m, self._block_count(m))]
 
-    def result(self) -> Step:
+    def result(self, passes: float) -> Step:
         w, b = self.layout.model_out(self.factor * self.w, self.factor * (self.level - self.mean @ self.w))
         duals = RowState([self.layout.rows_out(self.beta / self.layout.costs)[None, :]])
         state = {"duals": duals, "width": self.width, "damping": self.damping, "rounds": self.rounds}
-        return Step(Model(w[None, :], self.backend.stack([b])), state, duals=duals)
+        return Step(Model(w[None, :], self.backend.stack([b])), state | {"passes": passes}, duals=duals)
 
     def round(self) -> tuple[float, float]:
         """Some sweeps. Returns the primal objective and an estimate of the dual, beside `‖w‖² / 2`."""
@@ -134,8 +145,13 @@ class _Sweeper:
         dual = dual - 0.5 * (self.v @ self.v) - self.level * self.imbalance
         dual_move = ((beta - before) / steps) @ (beta - before)
         primal_move = layout.scatter @ ((self.w - w) * (self.w - w)) + self.weight * (self.level - level) ** 2
-        primal, dual, dual_move, primal_move = backend.read(primal, dual, dual_move, primal_move).tolist()
+        lag = 0.5 * ((self.w - self.v) @ (self.w - self.v))
+        primal, dual, dual_move, primal_move, lag = backend.read(
+            primal, dual, dual_move, primal_move, lag
+        ).tolist()
         balance = _BALANCE * dual_move / (self.damping * primal_move + TINY)
+        if 2 * lag > abs(primal - dual):  # more damping would leave w further behind its dual variables
+            balance = min(balance, 1.0)
         self.damping = max(self.damping * min(max(balance**0.25, 0.5), 2.0), 1e-100)
         return primal, dual
 

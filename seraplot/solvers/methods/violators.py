@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from seraplot.backend.base import Array, Backend
 from seraplot.backend.matrix import spans
 from seraplot.backend.memory import row_budget
@@ -45,11 +47,14 @@ class Survey:
 _OF_ROWS = ("rows", "duals", "urgency")
 
 
-def survey(partition: Partition, loss: Piecewise, model: Model, duals: Listed | None, count: int) -> Survey:
+def survey(
+    partition: Partition, loss: Piecewise, model: Model, duals: Listed | None, count: int, signs: np.ndarray
+) -> Survey:
     """Up to `count` rows for each class: those that have a dual variable, and then by their violation.
 
     With no `duals` yet, the violators of other classes are drawn at random. The worst may all lie
     beyond the class's own rows, and would turn its first solution the wrong way round.
+    `signs` are the targets of each class's own rows.
     """
     backend, xp, source = partition.backend, partition.backend.xp, partition.source
     model = Model(*(xp.astype(part, source.dtype, copy=False) for part in (model.w, model.b)))
@@ -62,7 +67,9 @@ def survey(partition: Partition, loss: Piecewise, model: Model, duals: Listed | 
         losses, urgency = partition.row_sums(loss.value(backend, f, t), rows), loss.violation(backend, f, t)
         if duals is None:
             luck = xp.astype(0.1 * partition.uniforms[rows], urgency.dtype)  # a class's own rows are near 2
-            urgency = xp.where((t < 0.0) & (urgency > 0.0), luck, urgency)
+            urgency = xp.where(
+                (t != backend.asarray(signs[:, None], t.dtype)) & (urgency > 0.0), luck, urgency
+            )
         del f, t
         urgency = xp.astype(urgency, xp.float32, copy=False)
         if partition.weights is not None:
