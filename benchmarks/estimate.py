@@ -1,4 +1,4 @@
-"""Estimated H100 times, from the calls, reads and bytes of real fits on a counting stand-in."""
+"""Estimated GPU times, from the calls, reads and bytes of real fits on a counting stand-in."""
 
 import copy
 from argparse import Namespace
@@ -8,15 +8,23 @@ from typing import Any
 import numpy as np
 
 import seraplot as sp
-from benchmarks.counting import BANDWIDTH, Tally, counting
+from benchmarks.counting import CARDS, Tally, counting
 from benchmarks.measure import Report, seconds
-from benchmarks.problems import dense, words
+from benchmarks.problems import dense, embeddings, words
 
 
 def run(args: Namespace, report: Report) -> None:
     report.line("\nThese times are estimates. Nothing here ran on a GPU.")
     report.table(
-        ["Work", "float32 data", "Array calls", "Host reads", "Bytes moved, in X", "Estimate"],
+        [
+            "Work",
+            "float32 data",
+            "Launches",
+            "Host reads",
+            "Bytes moved, in X",
+            "float64 share",
+            *(card.name for card in CARDS),
+        ],
         _rows(args.scale),
     )
 
@@ -28,14 +36,14 @@ def _count(model: Any, X: Any, y: np.ndarray) -> Tally:
 
 
 def _row(name: str, X: Any, tally: Tally) -> list[Any]:
-    size, elapsed = 2 * X.data.nbytes if hasattr(X, "nnz") else X.nbytes, tally.host_time
-    counts = tally.calls, tally.reads, f"{tally.bytes / size:.1f}"
-    return [
-        name,
-        f"{X.shape[0]:,}×{X.shape[1]:,}",
-        *counts,
-        f"{seconds(elapsed)} ({elapsed * BANDWIDTH / size:.1f} reads)",
-    ]
+    size = 2 * X.data.nbytes if hasattr(X, "nnz") else X.nbytes
+    counts = (
+        tally.calls,
+        tally.reads,
+        f"{tally.bytes / size:.1f}",
+        f"{tally.double / (tally.double + tally.single):.1%}",
+    )
+    return [name, f"{X.shape[0]:,}×{X.shape[1]:,}", *counts, *map(seconds, tally.host_times)]
 
 
 def _rows(scale: float) -> Iterator[list[Any]]:
@@ -43,7 +51,7 @@ def _rows(scale: float) -> Iterator[list[Any]]:
     yield _row("LinearSVC", X, _count(sp.LinearSVC(), X, t > 0))
     yield _row("LinearSVR", X, _count(sp.LinearSVR(), X, t))
     yield _row("SGDClassifier", X, _count(sp.SGDClassifier(), X, t > 0))
-    yield _row("SGDClassifier, first epoch", X, _count(sp.SGDClassifier(tol=None, max_iter=1), X, t > 0))
+    yield _row("SGDRegressor", X, _count(sp.SGDRegressor(), X, t))
     del X, t
     for name, (X, y) in {
         "": dense(1e6 * scale, 100, 2, np.float32),
@@ -52,3 +60,6 @@ def _rows(scale: float) -> Iterator[list[Any]]:
     }.items():
         for kind in (sp.LinearSVC, sp.SGDClassifier):
             yield _row(kind.__name__ + name, X, _count(kind(), X, y))
+    X, y = embeddings(1e5 * scale, 768, 1000)
+    softmax = sp.SGDClassifier("log_loss", multi_class="multinomial", alpha=0.1 / len(y))
+    yield _row("softmax, 1,000 classes", X, _count(softmax, X, y))

@@ -19,6 +19,7 @@ def report() -> list[str]:
         *metadata.packages_distributions().get("cupy", ()),
     ]
     lines += [f"{name} {metadata.version(name)}" for name in dict.fromkeys(names)]
+    lines.append(f"GPUs need CuPy {'.'.join(map(str, cuda.OLDEST))} or later, for CUDA 12 or 13")
     with threads.own_threads:
         lines += ["", "Devices", f"  cpu: {threads.thread_count()} threads"]
     request, obstacle = devices.resolve("auto"), None

@@ -33,7 +33,7 @@ def test_imports_run_one_way(layer):
         for top, *rest in imports(path):
             assert top != "seraplot" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
             assert top != "sklearn" or layer in ("inputs", "estimators", "tuning", "sklearn"), path
-            assert top not in ("cupy", "cupyx") or path.name == "cuda.py", path
+            assert top not in ("cupy", "cupyx") or path.name.startswith("cuda"), path
 
 
 def test_the_distribution_is_not_named_after_a_strangers_package():

@@ -6,13 +6,20 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from seraplot.backend import arguments
 from seraplot.backend.threads import prefetched
 
 Array: TypeAlias = Any
+# Row values, and pairs whose products are to be summed. The second may be None, and the first then a mask.
+Terms: TypeAlias = tuple[tuple[Array, ...], list[tuple[Array, Array]]]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 # Added to a divisor that may be zero.
 TINY = 1e-300
+# Where round-off has made a matrix indefinite, its diagonal is raised by these shares in turn.
+LIFTS = (1e-13, 1e-10, 1e-7, 1e-4, 1.0)
+# A GPU takes a sum of up to so many products in one kernel.
+SHORT_SUM = 4096
 _KINDS = {
     "bool": "b",
     "signed integer": "i",
@@ -24,6 +31,14 @@ _KINDS = {
 
 def _is_positive(backend: "Backend", values: Array) -> Array:
     return backend.floats(values > 0.0)
+
+
+def _plus_product(_: "Backend", values: Array, first: Array, second: Array) -> Array:
+    return values + first * second
+
+
+def _scaled(backend: "Backend", values: Array, factor: float) -> Array:
+    return backend.floats(values) * factor
 
 
 class Backend:
@@ -70,6 +85,9 @@ class Backend:
 
     def zeros(self, shape: int | tuple[int, ...]) -> Array:
         return self.xp.zeros(shape, dtype=self.xp.float64, device=self.device)
+
+    def full(self, shape: int | tuple[int, ...], value: float) -> Array:
+        return self.xp.full(shape, value, dtype=self.xp.float64, device=self.device)
 
     def arange(self, stop: int) -> Array:
         return self.xp.arange(stop, dtype=self.xp.int64, device=self.device)
@@ -174,7 +192,7 @@ class Backend:
 
     def with_diagonal(self, matrices: Array, added: Array) -> Array:
         """A stack (K, m, m) with `added` (K, m) on its diagonals. One matrix may serve them all."""
-        return matrices + added[:, None, :] * self.eye(added.shape[1])
+        return self.plus_product(matrices, added[:, None, :], self.eye(added.shape[1]))
 
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
         return self.xp.sum(matrix * matrix, axis=axis)
@@ -197,18 +215,44 @@ class Backend:
         xp = self.xp
         scale = 1.0 / xp.sqrt(xp.linalg.diagonal(matrices))  # or the columns' units would decide the pivots
         scale = scale[:, :, None] * scale[:, None, :]
-        inverse = self.inverse(matrices * scale) * scale
+        inverse = xp.linalg.inv(matrices * scale) * scale
         if matrices.shape[0] == 1:
             return lambda right: right @ inverse[0, ...]
         return lambda right: (inverse @ right[:, :, None])[:, :, 0]
 
-    def inverse(self, matrices: Array) -> Array:
-        """Inverses of a stack of positive definite matrices."""
-        return self.xp.linalg.inv(matrices)
-
     def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(backend, *arrays)`, elementwise and without branches, as one kernel where possible."""
         return lambda *arrays: function(self, *arrays)
+
+    def reduced(self, function: Callable[..., Terms], *args: Any, dtype: Any = None) -> tuple[Any, Array]:
+        """The values of `function(backend, *args)`, and its terms summed along the last axis and stacked.
+
+        The function is elementwise, so one kernel can run it, in `dtype` if there is one. Arguments may be
+        dataclasses of arrays. It may branch on any that is no array, for which the kernel is then compiled.
+        """
+        if dtype is not None:
+            arrays, templates = arguments.split(args)
+            args = tuple(
+                arguments.joined([self.xp.astype(own, dtype, copy=False) for own in arrays], templates)
+            )
+        values, terms = function(self, *args)
+        return values, self.stack(self.totals(terms))
+
+    def totals(self, terms: list[tuple[Array, Array]]) -> list[Array]:
+        xp, dtype = self.xp, terms[0][0].dtype
+        return [
+            xp.sum(xp.astype(first, dtype, copy=False), axis=-1)
+            if second is None
+            else self.dots(first, second)
+            for first, second in terms
+        ]
+
+    def plus_product(self, values: Array, first: Array, second: Array) -> Array:
+        return self.fused(_plus_product)(values, first, second)
+
+    def scaled(self, values: Array, factor: float) -> Array:
+        """In float64."""
+        return self.fused(_scaled)(values, factor)
 
     def threads(self) -> int:
         """How many items `map` would run at once."""
@@ -240,6 +284,16 @@ class Backend:
 
     def csr_columns(self, matrix: Any, columns: Array) -> Any:
         return matrix[:, columns]
+
+    def csr_take(self, matrix: Any, rows: Array) -> Any:
+        return matrix[rows]
+
+    def csr_to_dense(self, matrix: Any) -> Array:
+        return matrix.toarray()
+
+    def csr_transposed_copy(self, matrix: Any) -> Any:
+        """The transpose as CSR, if its products are quicker so and there is room. Otherwise None."""
+        return None
 
     def csr_from_dense(self, array: Array) -> Any:
         return self.sparse.csr_matrix(array)

@@ -11,7 +11,7 @@ import scipy.sparse
 from scipy.linalg import lapack
 
 from seraplot.backend import threads
-from seraplot.backend.base import Array, Backend, Item, Result
+from seraplot.backend.base import LIFTS, Array, Backend, Item, Result, Terms
 from seraplot.backend.matrix import summed
 
 # NumPy's functions of these names are Python wrappers that cost more than a small reduction does.
@@ -46,13 +46,17 @@ def _compressed(kind: type, shape: tuple[int, int], data: Array, indices: Array,
 
 
 def _cholesky(matrix: np.ndarray) -> np.ndarray:
-    """The lower triangle. If round-off has made the matrix indefinite, of one with a larger diagonal."""
-    for lift in (1e-13, 1e-10, 1e-7, 1e-4, 1.0):
+    """The factor is its lower triangle."""
+    for lift in LIFTS:
         factor, failed = lapack.dpotrf(matrix.T, lower=True, clean=False)
         if not failed:
             break
         matrix = matrix + np.diag(lift * matrix.diagonal())
     return factor
+
+
+def _total(values: np.ndarray) -> Array:
+    return [np.count_nonzero(row) for row in values] if values.dtype == bool else np.add.reduce(values, -1)
 
 
 class _Active:
@@ -147,10 +151,25 @@ class NumpyBackend(Backend):
     def count_positive(self, values: Array) -> Array:
         return np.array([np.count_nonzero(row) for row in values > 0.0], float)
 
+    def reduced(self, function: Callable[..., Terms], *args: Any, dtype: Any = None) -> tuple[Any, Array]:
+        values, terms = function(self, *args)
+        return values, np.array(self.totals(terms))
+
+    def totals(self, terms: list[tuple[Array, Array]]) -> list[Array]:
+        return [_total(first) if second is None else self.dots(first, second) for first, second in terms]
+
+    def plus_product(self, values: Array, first: Array, second: Array) -> Array:
+        return values + first * second
+
+    def scaled(self, values: Array, factor: float) -> Array:
+        return np.multiply(values, factor, dtype=float)
+
     def over_sides(self, reduce: Callable[..., Array], values: Array) -> Array:
         return reduce(values, axis=(0, 2))[:, None]
 
     def dots(self, first: Array, second: Array) -> Array:
+        if first.ndim == 1 == second.ndim:
+            return first @ second
         if first.flags.c_contiguous and second.flags.c_contiguous:
             return np.vecdot(first, second)
         return np.einsum("...i,...i->...", first, second)  # walks memory in order, where vecdot strides

@@ -1,21 +1,34 @@
-"""CuPy on one CUDA device. Every line that only CuPy reaches is in this file."""
+"""CuPy on one CUDA device. Every line that only CuPy reaches is here or in `cuda_kernels`."""
 
 import functools
+import itertools
 import math
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from seraplot.backend.base import Array, Backend, Item, Result
+from seraplot.backend.base import LIFTS, Array, Backend, Item, Result, Terms
+from seraplot.backend.cpu import CPU
 from seraplot.backend.matrix import spans
+from seraplot.backend.memory import workspace
 
-# CuPy stages an upload in pinned memory as large as the array, so a large one goes in pieces.
-_UPLOAD_BYTES = 2**27
-SHORT_SUM = 4096
+# An upload goes through two pinned buffers of this size: the host fills one while the other travels.
+_PINNED_BYTES = 2**26
+_KEPT_EYE = 512
+OLDEST = (14, 2)
+# A fit needs about so many kernels. The seconds are guesses.
+_KERNELS, _COMPILING_SECONDS, _LOADING_SECONDS = 70, 0.1, 1.0
 _INSTALL = 'install the extra for your CUDA version, such as pip install ".[cuda12]" in a clone of seraplot'
+
+_precision_lock = threading.Lock()
+_precision_holds: list[int] = []  # the user's mode, once for each context that is open
 
 
 class NoGpu(RuntimeError):
@@ -28,11 +41,15 @@ class BrokenGpu(RuntimeError):
 
 class CupyBackend(Backend):
     def __init__(self, index: int) -> None:
-        import array_api_compat.cupy
         import cupy
 
-        super().__init__(array_api_compat.cupy, cupy.cuda.Device(index))
-        self.name, self._cupy = f"cuda:{index}", cupy
+        from seraplot.backend import cuda_kernels
+
+        super().__init__(cuda_kernels.namespace(), cupy.cuda.Device(index))
+        self.name, self._cupy, self._own = f"cuda:{index}", cupy, cuda_kernels
+        self._transposes: weakref.WeakValueDictionary[int, Array] = (
+            weakref.WeakValueDictionary()
+        )  # their values
         self._kernels: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,9 +65,18 @@ class CupyBackend(Backend):
 
         return cupyx.scipy.sparse
 
-    def active(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        kept = vars(self._own.kept)
+        is_first = "constants" not in kept
         # Kernels and new arrays go to the current device, whatever device their operands are on.
-        return self._cupy.cuda.Device(self.device.id)
+        with self._cupy.cuda.Device(self.device.id), _full_precision(self._cupy._core):
+            kept.setdefault("constants", {})
+            try:
+                yield
+            finally:
+                if is_first:
+                    del kept["constants"]
 
     def free_bytes(self) -> float:
         with self.active():
@@ -84,35 +110,79 @@ class CupyBackend(Backend):
         self._cupy.add.at(sums, bins, values)  # `bincount` would wait for the device
         return sums
 
+    def stack(self, arrays: Any) -> Array:
+        return self._own.stack(arrays)
+
+    def eye(self, size: int) -> Array:
+        return (
+            self._own.constant(self._cupy.eye, size, np.float64) if size <= _KEPT_EYE else super().eye(size)
+        )
+
     def square_sums(self, matrix: Array, axis: int | None) -> Array:
-        return _square_sum_kernel()(matrix, axis=axis)
+        return self._own.square_sums(matrix, axis)
 
     def dots(self, first: Array, second: Array) -> Array:
-        # A small sum is one kernel. A long one needs CuPy's own `sum`, which spreads it over the device.
-        return (
-            _dot_kernel()(first, second, axis=-1)
-            if first.shape[-1] <= SHORT_SUM
-            else super().dots(first, second)
-        )
+        return self._own.dots(first, second)
+
+    def reduced(self, function: Callable[..., Terms], *args: Any, dtype: Any = None) -> tuple[Any, Array]:
+        return self._own.reduced(self, function, args, dtype)
+
+    def gram(self, rows: Array) -> Array:
+        # CuPy copies both operands of a stack's product, but reads a matrix either way round.
+        return super().gram(rows[0])[None] if rows.shape[:-2] == (1,) else super().gram(rows)
 
     def solver(self, matrices: Array) -> Callable[[Array], Array]:
-        if matrices.shape[0] == 1 or _suits_batched(matrices):
-            return super().solver(matrices)
-        stack, solve = self._cupy.stack, self._cupy.linalg.solve
-        return lambda right: stack(
-            [solve(matrix, side) for matrix, side in zip(matrices, right, strict=True)]
+        from cupyx.lapack import potrs  # which overwrites its right side
+
+        if matrices.shape[0] == 1:
+            factor = self._cholesky(matrices[0])
+            return lambda right: potrs(factor, right.copy(order="C").T, lower=True).T
+        if _suits_batched(matrices):
+            factors = self._cholesky(matrices)
+            return lambda right: potrs(factors, right.copy(order="C"), lower=True)
+        solvers = [self.solver(matrix[None]) for matrix in matrices]
+        return lambda right: self.stack(
+            [solve(side[None])[0] for solve, side in zip(solvers, right, strict=True)]
         )
 
-    def inverse(self, matrices: Array) -> Array:
-        inverse = self._cupy.linalg.inv
-        return (
-            inverse(matrices)
-            if _suits_batched(matrices)
-            else self._cupy.stack([inverse(one) for one in matrices])
-        )
+    reusable_solver = solver
+
+    def _cholesky(self, matrices: Array) -> Array:
+        """By default CuPy ignores a failure, and returns a factor that need not even hold a NaN."""
+        import cupyx
+
+        for lift in LIFTS:
+            with suppress(np.linalg.LinAlgError), cupyx.errstate(linalg="raise"):
+                return self._cupy.linalg.cholesky(matrices)
+            matrices = matrices * (1.0 + lift * self.eye(matrices.shape[-1]))
+        return matrices * np.nan  # they are not finite, and the driver discards the step
 
     def root_inverse(self, stack: Array) -> Array:
-        return self.inverse(self._cupy.linalg.qr(stack, mode="r"))
+        linalg = self._cupy.linalg
+        roots = linalg.qr(stack, mode="r")
+        return (
+            linalg.inv(roots) if _suits_batched(roots) else self.stack([linalg.inv(root) for root in roots])
+        )
+
+    def csr_take(self, matrix: Any, rows: Array) -> Any:
+        return _canonical(matrix[rows])
+
+    def csr_to_dense(self, matrix: Any) -> Array:
+        from cupyx.cusparse import sparseToDense
+
+        # `toarray` would sort a copy first, and wait for it.
+        return sparseToDense(matrix) if matrix.data.size else self._cupy.zeros(matrix.shape, matrix.dtype)
+
+    def csr_transposed_copy(self, matrix: Any) -> Any:
+        """cuSPARSE's transposed product scatters by atomic adds. Copies share a third of the workspace."""
+        entry_bytes = matrix.data.itemsize + matrix.indices.itemsize
+        size = matrix.data.size * entry_bytes + matrix.shape[1] * matrix.indices.itemsize
+        held = sum(values.size for values in list(self._transposes.values())) * entry_bytes
+        if not matrix.data.size or held + size > workspace() / 3 or 4 * size > self.free_bytes():
+            return None
+        copy = _canonical(matrix.T.tocsr())
+        self._transposes[id(copy.data)] = copy.data
+        return copy
 
     def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function not in self._kernels:
@@ -124,9 +194,7 @@ class CupyBackend(Backend):
         if isinstance(matrix, np.ndarray):
             return self._upload_array(matrix)
         parts = tuple(self._upload_array(part) for part in (matrix.data, matrix.indices, matrix.indptr))
-        result = self.sparse.csr_matrix(parts, shape=matrix.shape)
-        result.has_canonical_format = True  # `devices.place` has seen to it; finding out would wait
-        return result
+        return _canonical(self.sparse.csr_matrix(parts, shape=matrix.shape))  # `devices.place` has seen to it
 
     def streamed(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         cuda = self._cupy.cuda
@@ -148,11 +216,54 @@ class CupyBackend(Backend):
         return self._cupy.cuda.Stream(non_blocking=True)
 
     def _upload_array(self, host: np.ndarray) -> Array:
+        import cupyx
+
         dtype = host.dtype.newbyteorder("=") if host.itemsize <= 8 else np.dtype(float)
         result = self._cupy.empty(host.shape, dtype)
-        for start, stop in spans(len(host), math.ceil(host.nbytes / _UPLOAD_BYTES)):
-            result[start:stop].set(np.ascontiguousarray(host[start:stop], dtype))
+        count = math.ceil(result.nbytes / _PINNED_BYTES)
+        if result.nbytes < _PINNED_BYTES / 64:
+            result.set(np.ascontiguousarray(host, dtype))
+            return result
+        pieces = spans(len(host), count + count // 8)  # so that unequal ones fit too
+        shape, cuda = (-(-len(host) // len(pieces)), *host.shape[1:]), self._cupy.cuda
+        buffers = [(cupyx.empty_pinned(shape, dtype), cuda.Event(disable_timing=True)) for _ in pieces[:2]]
+        for (start, stop), (buffer, sent) in zip(pieces, itertools.cycle(buffers)):
+            sent.synchronize()
+            _copy(buffer[: stop - start], host[start:stop])
+            result[start:stop].set(buffer[: stop - start], cuda.get_current_stream())
+            sent.record()
+        cuda.get_current_stream().synchronize()
         return result
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """One core copies more slowly than PCIe carries."""
+    with CPU.active():
+        pieces = [slice(*span) for span in spans(len(source), min(4, CPU.threads()))]
+        CPU.map(lambda rows: np.copyto(target[rows], source[rows], casting="unsafe"), pieces)
+
+
+def _canonical(matrix: Any) -> Any:
+    """A matrix that is known to be sorted and free of duplicates. Finding out would wait for the device."""
+    matrix.has_canonical_format = True
+    return matrix
+
+
+@contextmanager
+def _full_precision(core: Any) -> Iterator[None]:
+    """Turns TF32 off in the process meanwhile: its products keep 10 bits, which no proof allows for."""
+    with _precision_lock:
+        _precision_holds.append(
+            _precision_holds[0] if _precision_holds else core.get_compute_type(np.float32)
+        )
+        core.set_compute_type(np.float32, core._routines_linalg.COMPUTE_TYPE_DEFAULT)
+    try:
+        yield
+    finally:
+        with _precision_lock:
+            mode = _precision_holds.pop()
+            if not _precision_holds:
+                core.set_compute_type(np.float32, mode)
 
 
 def _suits_batched(matrices: Array) -> bool:
@@ -168,21 +279,6 @@ def is_failure(error: Exception) -> bool:
 
 
 @functools.cache
-def _square_sum_kernel() -> Any:
-    import cupy
-
-    # Unlike `sum(x * x)`, this makes no temporary as large as x.
-    return cupy.ReductionKernel("T x", "T y", "x * x", "a + b", "y = a", "0", "seraplot_square_sum")
-
-
-@functools.cache
-def _dot_kernel() -> Any:
-    import cupy
-
-    return cupy.ReductionKernel("T x, T z", "T y", "x * z", "a + b", "y = a", "0", "seraplot_dots")
-
-
-@functools.cache
 def backend(index: int) -> Backend:
     """The backend of a device that is known to exist."""
     return CupyBackend(index)
@@ -194,6 +290,10 @@ def device_count() -> int:
         import cupy
     except ImportError as error:
         raise NoGpu(f"CuPy cannot be imported ({error}); {_INSTALL}") from error
+    if tuple(map(int, cupy.__version__.split(".")[:2])) < OLDEST:
+        raise NoGpu(
+            f"CuPy is {cupy.__version__}, and seraplot needs {OLDEST[0]}.{OLDEST[1]} or later; {_INSTALL}"
+        )
     try:
         count = int(cupy.cuda.runtime.getDeviceCount())
     except RuntimeError as error:
@@ -201,6 +301,15 @@ def device_count() -> int:
     if not count:
         raise NoGpu("the NVIDIA driver reports no device")
     return count
+
+
+def starting_seconds() -> float:
+    """About what the first fit in this process spends on loading CUDA, and on kernels that are not cached."""
+    if backend.cache_info().currsize:
+        return 0.0
+    folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))
+    cached = len(list(itertools.islice(folder.glob("*"), _KERNELS)))
+    return _LOADING_SECONDS + _COMPILING_SECONDS * (_KERNELS - cached)
 
 
 def current_index() -> int:

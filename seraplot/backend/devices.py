@@ -12,10 +12,10 @@ from seraplot.backend.memory import Job
 
 VARIABLE = "SERAPLOT_DEVICE"
 DEVICE_PATTERN = re.compile(r"auto|cpu|cuda(:[0-9]+)?")
-# Host data goes to a GPU from this many entries times outputs, where a sparse entry counts as several.
-# A smaller fit is over on a CPU in about the time that starting CUDA and uploading take.
-WORTH_A_GPU = 10**8
-_SPARSE_COST = 20
+# Seconds of a fit on a workstation's CPU, for each dense and sparse entry. A further output adds this share.
+_DENSE_SECONDS, _SPARSE_SECONDS, _OUTPUT_SHARE = 2e-9, 2e-8, 0.25
+# The bytes that an upload moves in a second, and the least seconds of a fit on a GPU.
+_UPLOAD_RATE, _LEAST_SECONDS = 1e10, 0.05
 
 
 class DeviceWarning(UserWarning):
@@ -53,7 +53,7 @@ def select(device: str, home: Backend, job: Job) -> Backend:
             return _with_room(gpu(request), job)
         except (cuda.NoGpu, cuda.BrokenGpu) as error:
             raise RuntimeError(f"device={request!r} needs a usable GPU, but {error}.") from error
-    if job.stored * job.n_outputs * (_SPARSE_COST if job.is_sparse else 1) < WORTH_A_GPU:
+    if not repays_a_gpu(job):
         return CPU
     try:
         return _with_room(gpu(), job)
@@ -62,6 +62,13 @@ def select(device: str, home: Backend, job: Job) -> Backend:
     except (cuda.BrokenGpu, MemoryError) as error:
         warn_of_fallback(error)
         return CPU
+
+
+def repays_a_gpu(job: Job) -> bool:
+    """Whether host data would take longer on the CPU than starting a GPU and uploading to it."""
+    seconds = job.stored * (_SPARSE_SECONDS if job.is_sparse else _DENSE_SECONDS)
+    saved = seconds * (1 + _OUTPUT_SHARE * (job.n_outputs - 1)) - job.x_bytes / _UPLOAD_RATE - _LEAST_SECONDS
+    return saved > 0 and saved > cuda.starting_seconds()
 
 
 def warn_of_fallback(error: Exception) -> None:

@@ -37,6 +37,28 @@ def sum_over(backend: Backend, term: Callable[[Item], Any], items: Sequence[Item
     return summed(backend.map(lambda group: summed(map(term, group)), groups))
 
 
+def centred(backend: Backend, rows: Array, centre: Array, weights: Array, dtype: Any) -> Array:
+    """Dense rows less `centre`, times the roots of any `weights`, in `dtype`."""
+    return backend.fused(_centred_wide if dtype == backend.xp.float64 else _centred_single)(
+        rows, centre, weights
+    )
+
+
+def _centred_wide(backend: Backend, rows: Array, centre: Array, weights: Array) -> Array:
+    rows = rows - backend.floats(centre)
+    if weights is not None:
+        rows *= backend.xp.sqrt(weights)
+    return rows
+
+
+def _centred_single(backend: Backend, rows: Array, centre: Array, weights: Array) -> Array:
+    xp = backend.xp
+    rows = xp.astype(rows - xp.astype(centre, rows.dtype, copy=False), xp.float32, copy=False)
+    if weights is not None:
+        rows *= xp.sqrt(xp.astype(weights, xp.float32, copy=False))
+    return rows
+
+
 class Matrix(ABC):
     """Rows of X on one backend. `array` is the library's own object, and is never written to."""
 
@@ -158,13 +180,10 @@ class Matrix(ABC):
         """The weighted Gram matrix (p, p) of the rows less `centre`, in float64, from products in `dtype`."""
         xp = self.backend.xp
         dtype = xp.float64 if dtype is None else dtype
-        wide = self.dtype if dtype == xp.float32 else dtype  # in which the centre is taken off
-        centre = xp.astype(centre, wide, copy=False)
 
         def gram(start: int, stop: int) -> Array:
-            rows = xp.astype(self.rows(start, stop).dense(wide) - centre, dtype, copy=False)
-            if weights is not None:
-                rows *= xp.astype(xp.sqrt(weights[start:stop]), dtype, copy=False)[:, None]
+            own = None if weights is None else weights[start:stop, None]
+            rows = centred(self.backend, self.rows(start, stop).dense(self.dtype), centre, own, dtype)
             return self.backend.floats(self.backend.gram(rows.T))
 
         entries = int(workspace() / 64) if self.backend.accelerated else max(2**16, 4 * self.n_columns**2)
@@ -236,6 +255,7 @@ class Csr(Matrix):
     """A CSR matrix. On a GPU its indices are sorted and have no duplicates."""
 
     is_sparse = True
+    _uses = 0  # of `rmatvec`
 
     @property
     def stored(self) -> int:
@@ -247,7 +267,7 @@ class Csr(Matrix):
         return Csr(self.backend.csr_rows(self.array, start, stop), self.backend)
 
     def take(self, rows: Array) -> Matrix:
-        return Csr(self.array[rows], self.backend)
+        return Csr(self.backend.csr_take(self.array, rows), self.backend)
 
     def columns(self, columns: Array) -> Matrix:
         return Csr(self.backend.csr_columns(self.array, columns), self.backend)
@@ -256,7 +276,7 @@ class Csr(Matrix):
         return self if dtype == self.dtype else self._with_values(self.array.data.astype(dtype))
 
     def dense(self, dtype: Any = None) -> Array:
-        return Dense(self.array.toarray(), self.backend).dense(dtype)
+        return Dense(self.backend.csr_to_dense(self.array), self.backend).dense(dtype)
 
     def squared(self) -> Matrix:
         return self._with_values(self.array.data * self.array.data)
@@ -289,13 +309,21 @@ class Csr(Matrix):
         return self.backend.csr_transpose(self.array)
 
     def _scores(self, coefficients: Array) -> Array:
-        return (self.array @ coefficients.T).T
+        return _sparse_product(self.array, coefficients)
 
     def _rmatvec(self, values: Array) -> Array:
-        return (self._transposed @ values.T).T
+        self._uses += 1
+        if self._uses == 2 and (copied := self.backend.csr_transposed_copy(self.array)) is not None:
+            self._transposed = copied  # which only a matrix that is used again repays
+        return _sparse_product(self._transposed, values)
 
     def _work(self, n_outputs: int) -> float:
         return self.stored * (2 + n_outputs) / 3
+
+
+def _sparse_product(matrix: Any, vectors: Array) -> Array:
+    """One vector goes as such, since sparse libraries have a quicker routine for it."""
+    return (matrix @ vectors[0, :])[None, :] if vectors.shape[:-1] == (1,) else (matrix @ vectors.T).T
 
 
 def stacked(matrices: Sequence[Matrix]) -> Matrix:

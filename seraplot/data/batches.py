@@ -43,7 +43,7 @@ def is_mixed(backend: Backend, values: Array, size: int) -> bool:
         return True
     centred = values[: count * size] - xp.sum(values) / values.shape[0]
     sums = xp.sum(xp.reshape(centred, (count, size)), axis=1)
-    return bool(sums @ sums <= (1 + 6 / math.sqrt(count)) * (centred @ centred))
+    return bool(sums @ sums <= (1 + 6 / math.sqrt(count)) * backend.dots(centred, centred))
 
 
 def batches(partition: Partition, size: int, seed: int | None, epoch: int) -> Iterator[Batch]:

@@ -142,6 +142,15 @@ class Partition:
         y = backend.select(self.y, rows)
         return signs(backend, y == self._class_numbers[:, None], y.dtype) if self.classes else y
 
+    def weights_at(self, rows: slice | Array) -> Array:
+        """None where the rows have no weights."""
+        return None if self.weights is None else self.backend.select(self.weights, rows)
+
+    @property
+    def steering_type(self) -> Any:
+        """Of row values that only steer a method. None is float64, which costs a CPU little more."""
+        return self.source.dtype if self.backend.accelerated else None
+
     def weighted(self, values: Array, rows: slice | Array = slice(None)) -> Array:
         """`values` of the given rows, each times its row's weight."""
         return values if self.weights is None else values * self.backend.select(self.weights, rows)
@@ -151,7 +160,11 @@ class Partition:
         if self.weights is not None:
             return factor * self.backend.select(self.weights, rows)
         shape = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else rows.shape
-        return self.backend.zeros(shape) + factor
+        return (
+            self.backend.full(shape, factor)
+            if isinstance(factor, float)
+            else self.backend.zeros(shape) + factor
+        )
 
     def row_sums(self, values: Array, rows: slice | Array = slice(None)) -> Array:
         """`Σ sᵢ valuesᵢ` over the given rows, for each output."""
@@ -163,11 +176,9 @@ class Partition:
         Unlike random numbers, these spread evenly over any stretch of the rows and are the same on every
         device and for every partitioning.
         """
-        backend = self.backend
-        turns = backend.floats(backend.arange(self.n_rows)) + (self.first_row + 1.0 + skipped % 2**20)
-        turns *= step
-        turns -= backend.xp.floor(turns)
-        return turns
+        return self.backend.fused(_turns)(
+            self.backend.arange(self.n_rows), self.first_row + 1.0 + skipped % 2**20, step
+        )
 
     @property
     def uniforms(self) -> Array:
@@ -179,6 +190,13 @@ class Partition:
     @functools.cached_property
     def _class_numbers(self) -> Array:
         return self.backend.asarray([float(number) for number in self.classes])
+
+
+def _turns(backend: Backend, numbers: Array, first: float, step: float) -> Array:
+    turns = backend.floats(numbers) + first
+    turns *= step
+    turns -= backend.xp.floor(turns)
+    return turns
 
 
 def class_masses(partition: Partition, count: int) -> Array:

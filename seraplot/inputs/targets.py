@@ -133,12 +133,17 @@ def _encode_sortable(array: Array, backend: Backend) -> tuple[np.ndarray, Array]
         return numbers.astype(bool), codes
     if array.shape[0] and backend.kind(array.dtype) in "iuf":
         first, last = xp.min(array), xp.max(array)
-        ends, is_last = backend.read(first, last), array == last
+        ends, (codes, is_either) = backend.read(first, last), backend.fused(_of_two)(array, first, last)
         # Two classes need no sort.
-        if ends[0] != ends[1] and bool(xp.all(is_last | (array == first))):
-            return ends, xp.astype(is_last, xp.int64)
+        if ends[0] != ends[1] and bool(xp.all(is_either)):
+            return ends, codes
     classes = xp.sort(xp.unique_values(array))
     return backend.to_host(classes), xp.searchsorted(classes, array)
+
+
+def _of_two(backend: Backend, labels: Array, first: Array, last: Array) -> tuple[Array, Array]:
+    is_last = labels == last
+    return backend.xp.astype(is_last, backend.xp.int64), is_last | (labels == first)
 
 
 def _encode_objects(array: np.ndarray, first_row: int) -> tuple[np.ndarray, np.ndarray]:

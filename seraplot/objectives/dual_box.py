@@ -27,15 +27,18 @@ class DualBox:
             values = values / (1.0 + step * self.smoothing)
         return backend.clip(values, self.lo, self.hi)
 
-    def slope(self, backend: Backend, beta: Array, move: Array, residuals: Array) -> Array:
-        """The dual objective's slope along `move`. Of `|β|` it takes the chord, a lower bound."""
-        xp = backend.xp
-        slope = move @ (residuals if self.smoothing is None else residuals - self.smoothing * beta)
-        return slope - self.epsilon * xp.sum(xp.abs(beta + move) - xp.abs(beta)) if self.epsilon else slope
+    def along(
+        self, backend: Backend, beta: Array, move: Array, residuals: Array
+    ) -> list[tuple[Array, Array]]:
+        """The terms of the dual objective's slope along `move`, and any of the rows' own curvature.
 
-    def curvature(self, move: Array) -> Array:
-        """The curvature of the rows' own terms along `move`."""
-        return 0.0 if self.smoothing is None else (self.smoothing * move) @ move
+        Of `|β|` it takes the chord, a lower bound.
+        """
+        xp, slopes = backend.xp, residuals if self.smoothing is None else residuals - self.smoothing * beta
+        terms = [(move, slopes)]
+        if self.epsilon:
+            terms = [(move * slopes - self.epsilon * (xp.abs(beta + move) - xp.abs(beta)), None)]
+        return terms if self.smoothing is None else [*terms, (self.smoothing * move, move)]
 
     def restricted(self, backend: Backend, rows: slice | Array) -> "DualBox":
         t, lo, hi = (backend.select(values, rows) for values in (self.t, self.lo, self.hi))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from seraplot.backend.base import Array, Backend
+from seraplot.backend.cpu import CPU
 
 
 class Loss(ABC):
@@ -54,10 +55,10 @@ class Loss(ABC):
         """Values (K, p) with one row for each objective."""
         return backend.xp.reshape(values, (1, -1)) if self.is_joint else values
 
-    def of_constant(self, backend: Backend, intercept: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    def of_constant(self, intercept: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """A classifier's mean loss when every row scores `intercept`, and the targets have this mean."""
-        values = self.value(backend, backend.asarray(intercept), backend.asarray([[1.0], [-1.0]]))
-        return (np.array([1 + mean, 1 - mean]) / 2 * backend.to_host(values)).sum(axis=0)
+        values = self.value(CPU, intercept, np.array([[1.0], [-1.0]]))
+        return (np.array([1 + mean, 1 - mean]) / 2 * values).sum(axis=0)
 
     def projected(self, backend: Backend, u: Array, t: Array) -> Array:
         """The nearest dual variables in the box."""

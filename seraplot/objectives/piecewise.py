@@ -147,7 +147,7 @@ class SquaredError(TubeLoss):
         return t - f
 
     def derivatives(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:
-        return t - f, backend.xp.ones_like(f)
+        return t - f, 0.0 * f + 1.0
 
     def envelope(self, parameter: Array) -> Any:
         return TubeLoss(smoothing=1.0 + parameter, cap=math.inf)
@@ -271,4 +271,4 @@ def _pinball_derivatives(
 ) -> tuple[Array, Array]:
     free = (t - f) / smoothing
     u = backend.clip(free, quantile - 1.0, quantile)
-    return u, backend.floats(u == free) / smoothing
+    return u, backend.xp.astype(u == free, u.dtype) / smoothing

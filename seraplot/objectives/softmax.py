@@ -30,7 +30,7 @@ class Softmax(Loss):
         logs = np.log(np.maximum(1 + mean, 1e-15))
         return logs - logs.mean()
 
-    def of_constant(self, backend: Backend, intercept: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    def of_constant(self, intercept: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return np.array([(1 + mean) / 2 @ (logsumexp(intercept) - intercept)])
 
     def value_and_dual(self, backend: Backend, f: Array, t: Array) -> tuple[Array, Array]:

@@ -7,13 +7,13 @@ from typing import cast
 
 import numpy as np
 
-from seraplot.backend.base import TINY, Array, Backend
+from seraplot.backend.base import TINY, Array, Backend, Terms
 from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import workspace
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.objectives.softmax import Softmax
-from seraplot.solvers.duals import Duals, Implied, Listed, in_box
+from seraplot.solvers.duals import Duals, Implied, Listed, in_box, offered
 from seraplot.solvers.problem import Problem
 
 # As shares of a class's weight or of the duals' size: the excess that is round-off, and the ridge that
@@ -25,7 +25,7 @@ class Balance(ABC):
     @abstractmethod
     def applied(self, backend: Backend, loss: Loss, u: Array, t: Array) -> Array: ...
 
-    def completed(self, problem: Problem, excess: Array, size: Array) -> "Balance | None":
+    def completed(self, problem: Problem, duals: Duals, excess: Array, size: Array) -> "Balance | None":
         """A better move, if the duals' sum `excess` (K,) is beyond the round-off of their `size`."""
         return None
 
@@ -33,7 +33,7 @@ class Balance(ABC):
 def balance(problem: Problem, duals: Duals) -> Balance:
     """For `duals` once they are projected onto the box."""
     if problem.loss.is_quadratic and isinstance(duals, Implied) and not problem.data.is_single:
-        return _Unmoved(duals)
+        return _Unmoved()
     return _measured(problem, duals)
 
 
@@ -77,14 +77,12 @@ def intercept_solver(problem: Problem, overlaps: Array) -> Callable[[Array], Arr
 class _Unmoved(Balance):
     """Saves a pass where the residuals of a solved system sum to zero as they are."""
 
-    duals: Duals
-
     def applied(self, backend: Backend, loss: Loss, u: Array, t: Array) -> Array:
         return u
 
-    def completed(self, problem: Problem, excess: Array, size: Array) -> Balance | None:
+    def completed(self, problem: Problem, duals: Duals, excess: Array, size: Array) -> Balance | None:
         is_balanced = problem.backend.xp.all(problem.backend.xp.abs(excess) <= _ROUND_OFF * size)
-        return None if bool(is_balanced) else _measured(problem, self.duals)
+        return None if bool(is_balanced) else _measured(problem, duals)
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ class _Shifts(Balance):
         u = cast(Softmax, loss).moved(backend, u, t, self.shifts)
         return u + self.share * (backend.xp.maximum(t, 0.0) - self.target - u) if self.share else u
 
-    def completed(self, problem: Problem, excess: Array, size: Array) -> Balance | None:
+    def completed(self, problem: Problem, duals: Duals, excess: Array, size: Array) -> Balance | None:
         masses, excess = _masses(problem), problem.backend.to_host(excess)
         if self.share or not (odds := float((-excess / masses).max())) > _ROUND_OFF:
             return None
@@ -136,20 +134,23 @@ def _masses(problem: Problem) -> np.ndarray:
 def _room_sums(partition: Partition, loss: Loss, duals: Array | Implied | Listed) -> Array:
     backend, xp = partition.backend, partition.backend.xp
 
-    def totals(u: Array, rows: slice | Array) -> Array:
-        return backend.stack(
-            [partition.row_sums(terms, rows) for terms in (u, loss.room(backend, u), xp.abs(u))]
-        )
+    def totals(u: Array, t: Array, rows: slice | Array) -> Array:
+        return backend.reduced(_room_terms, loss, u, t, partition.weights_at(rows))[1]
 
     def sums(X: Matrix, rows: slice) -> Array:
-        return totals(in_box(backend, loss, duals, X, rows, partition.targets(rows)), rows)
+        return totals(offered(backend, loss, duals, X, rows, t := partition.targets(rows)), t, rows)
 
     if isinstance(duals, Listed):
         rows = xp.minimum(duals.rows, partition.n_rows - 1)
-        return totals(loss.projected(backend, duals.values, partition.own_targets(rows)), rows)
+        return totals(duals.values, partition.own_targets(rows), rows)
     if isinstance(duals, Implied):
         return partition.sum_over_chunks(sums)
     return partition.sum_over_stretches(lambda rows: sums(partition.source.matrix, rows))
+
+
+def _room_terms(backend: Backend, loss: Loss, u: Array, t: Array, weights: Array) -> Terms:
+    u = loss.projected(backend, u, t)
+    return (), [(u, weights), (loss.room(backend, u), weights), (backend.xp.abs(u), weights)]
 
 
 def _class_sums(partition: Partition, loss: Softmax, duals: Implied) -> tuple[Array, Array]:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seraplot.backend.base import TINY, Array
+from seraplot.backend.base import TINY, Array, Backend, Terms
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import RowState
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
 from seraplot.solvers.balance import Balance, balance
-from seraplot.solvers.duals import Duals, Implied, in_box
+from seraplot.solvers.duals import Duals, Implied, in_box, offered
 from seraplot.solvers.feasibility import beyond_round_off, settled_on_heavy_columns
 from seraplot.solvers.problem import EPS, Model, Problem
 from seraplot.solvers.scoring import evaluate, scoring_pass
@@ -64,10 +64,10 @@ def certify(
         scores, (v, sums, excess) = data.update(
             _score_with_duals, loss, model, duals, is_own, move, keeps_scores
         )
-        if not (move and (better := move.completed(problem, excess, sums[3, :]))):
+        if not (move and (better := move.completed(problem, duals, excess, sums[3, :]))):
             break
         move = better
-    v, sums = cost * v, cost * sums
+    v, sums = backend.scaled(v, cost), backend.scaled(sums, cost)
     losses, row_terms, pairing, dual_norm, dual_squares = (sums[i, :] for i in range(5))
     # `Σ β f = v·w` is an identity, so what is left of it is a sample of the round-off in v and in f.
     error = xp.abs(pairing - loss.pooled(backend, backend.dots(v, model.w)))
@@ -142,22 +142,37 @@ def _score_with_duals(
     keeps_scores: bool,
 ) -> tuple[Array, tuple[Array, Array, Array]]:
     """With `is_own` the duals are those that the model's own scores imply."""
-    backend, xp, is_implied = partition.backend, partition.backend.xp, isinstance(duals, Implied)
+    backend, is_implied = partition.backend, isinstance(duals, Implied)
 
     def sums(X: Matrix, rows: slice, f: Array) -> tuple[Array, Array, Array]:
         t = partition.targets(rows)
-        if is_own:
-            values, u = loss.value_and_dual(backend, f, t)
-        else:
-            values, u = loss.value(backend, f, t), in_box(backend, loss, duals, X, rows, t)
-        u = move.applied(backend, loss, u, t) if move else u
-        beta = partition.weighted(u, rows)
-        of_outputs = backend.dots(beta, f), xp.sum(xp.abs(beta), axis=1), backend.dots(beta, u)
-        totals = [
-            partition.row_sums(values, rows),
-            partition.row_sums(loss.conjugate(backend, u, t), rows),
-            *(loss.pooled(backend, own) for own in of_outputs),
-        ]
-        return X.rmatvec(beta), backend.stack(totals), xp.sum(beta, axis=1) if is_implied else 0.0
+        u = None if is_own else offered(backend, loss, duals, X, rows, t)
+        args = loss, move, is_implied, f, t, u, partition.weights_at(rows)
+        if not loss.is_joint:
+            (beta,), totals = backend.reduced(_dual_terms, *args)
+            return X.rmatvec(beta), totals[:-1, :], totals[-1, :]
+        (beta,), terms = _dual_terms(backend, *args)  # which sums over the classes, and so is no one kernel
+        *totals, excess = backend.totals(terms)
+        return X.rmatvec(beta), backend.stack([loss.pooled(backend, own) for own in totals]), excess
 
     return scoring_pass(partition, model, keeps_scores, sums)
+
+
+def _dual_terms(
+    backend: Backend,
+    loss: Loss,
+    move: Balance | None,
+    is_in_box: bool,
+    f: Array,
+    t: Array,
+    u: Array,
+    weights: Array,
+) -> Terms:
+    if u is None:
+        values, u = loss.value_and_dual(backend, f, t)
+    else:
+        values, u = loss.value(backend, f, t), u if is_in_box else loss.projected(backend, u, t)
+    u = move.applied(backend, loss, u, t) if move else u
+    beta = u if weights is None else u * weights
+    of_duals = [(beta, f), (backend.xp.abs(beta), None), (beta, u), (beta, None)]
+    return (beta,), [(values, weights), (loss.conjugate(backend, u, t), weights), *of_duals]

@@ -1,19 +1,22 @@
 """The Newton direction of an expansion: by one factorisation, by conjugate gradients, or by an active set."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from seraplot.backend.base import Array, Backend
+from seraplot.backend.base import TINY, Array, Backend
 from seraplot.solvers.expansion import Expansion
 from seraplot.solvers.feasibility import beyond_round_off
 from seraplot.solvers.lasso import ActiveSet, exact_lasso_step
 from seraplot.solvers.method import STEP_PASSES
+from seraplot.solvers.moments import weighs_in_place
 from seraplot.solvers.preconditioner import hessian_rows, is_small_lasso
 from seraplot.solvers.problem import Model, Problem
-from seraplot.solvers.searches import conjugate_gradients
+from seraplot.solvers.searches import Solution, conjugate_gradients
 
 # Conjugate gradients cut the squared residual by this much, or by up to the second where a proof hangs on it.
 _CG_REDUCTION, _DEEPEST_REDUCTION = 1e-2, 1e-20
@@ -40,7 +43,7 @@ class NewtonSystem(ABC):
     inverse: Any  # a `Preconditioner`, or one that acts on such vectors
     is_exact: bool  # whether that is the Hessian's own inverse
     objective: np.ndarray
-    dual_squares: Array
+    dual_squares: np.ndarray
     _intercept_gain: Array  # twice what the intercept's own step would gain
 
     def direction(self, allowed: np.ndarray) -> Direction:
@@ -55,21 +58,46 @@ class NewtonSystem(ABC):
         slope = backend.dots(self.gradient, dw) - self._intercept_gain
         if not penalty.is_smooth:
             slope = slope + (penalty.sharp_value(backend, w + dw) - penalty.sharp_value(backend, w))
-        slope, cost = backend.read(slope, 0.0 * slope if residual is None else self._residual_cost(residual))
+        if residual is None:
+            return Direction(self._move(dw), backend.to_host(slope), 0.0 * allowed)
+        slope, cost = backend.read(slope, self._residual_cost(residual))
         return Direction(self._move(dw), slope, cost)
 
     def _iterated(self, allowed: np.ndarray) -> tuple[Array, Array]:
         backend = self.backend
-        for solution in conjugate_gradients(backend, self._product, self.inverse.solve, -self.gradient):
+
+        def wanted(solution: Solution) -> tuple[np.ndarray, np.ndarray]:
             gain = self._intercept_gain - backend.dots(self.gradient, solution.x)
             reduction, gain, cost = backend.read(
                 solution.reduction, gain, self._residual_cost(solution.residual)
             )
             room = allowed - 0.5 * gain
-            needed = np.where(room > 0, _DEEPEST_REDUCTION, _CG_REDUCTION)
-            if not (((cost > room) & (reduction > needed)).any() and self._has_time()):
-                break
+            proving = np.maximum(reduction * room / (cost + TINY), _DEEPEST_REDUCTION)
+            return reduction, np.where(room > 0, proving, _CG_REDUCTION)
+
+        solution = self._solved(self._product, self.inverse.solve, -self.gradient, wanted)
         return solution.x, solution.residual
+
+    def _solved(
+        self,
+        product: Callable[[Array], Array],
+        precondition: Callable[[Array], Array],
+        right: Array,
+        wanted: Callable[[Solution], tuple[np.ndarray, np.ndarray | float]],
+    ) -> Solution:
+        """By conjugate gradients. `wanted` reads the reduction that was reached and the one that would do."""
+        work, is_blind = self.problem.work, self.backend.accelerated
+        for count, solution in enumerate(conjugate_gradients(self.backend, product, precondition, right), 1):
+            is_last = (is_blind and count >= work.iterations) or not self._has_time()
+            if is_last or not (is_blind or np.greater(*wanted(solution)).any()):
+                break
+        if is_blind:
+            with np.errstate(all="ignore"):
+                reached, enough = (np.log(np.clip(own, TINY, 0.99)) for own in wanted(solution))
+            share = float(np.nan_to_num(enough / reached, nan=1.0).max())
+            work.iterations = max(2, math.ceil(min(share, 3.0) * max(count, work.iterations * (share > 1))))
+            work.iterations = min(work.iterations, 4 * STEP_PASSES)
+        return solution
 
     def _lasso(self) -> tuple[Array, Array]:
         """The proximal Newton step, and the shortest subgradient of the quadratic model at its end."""
@@ -94,13 +122,12 @@ class NewtonSystem(ABC):
 
     def _solve_on(self, free: Array, right: Array) -> Array:
         """Conjugate gradients on the coefficients where `free` is 1."""
-        backend, precondition = self.backend, self.inverse.solver_on(free)
-        for solution in conjugate_gradients(
-            backend, lambda dw: free * self._product(dw), precondition, right
-        ):
-            if not (self._has_time() and bool(backend.xp.any(solution.reduction > _CG_REDUCTION))):
-                break
-        return solution.x
+        return self._solved(
+            lambda dw: free * self._product(dw),
+            self.inverse.solver_on(free),
+            right,
+            lambda solution: (self.backend.to_host(solution.reduction), _CG_REDUCTION),
+        ).x
 
     def _product(self, dw: Array) -> Array:
         # Without any ridge, conjugate gradients would follow round-off along a singular direction for ever.
@@ -109,7 +136,9 @@ class NewtonSystem(ABC):
     def _residual_cost(self, residual: Array) -> Array:
         problem = self.problem
         of_outputs = self.backend.xp.reshape(residual, (-1, problem.data.n_columns))
-        residual = problem.loss.flat(self.backend, beyond_round_off(problem, of_outputs, self.dual_squares))
+        residual = problem.loss.flat(
+            self.backend, beyond_round_off(problem, of_outputs, self.backend.asarray(self.dual_squares))
+        )
         objective = None if problem.penalty.is_ridge else self.backend.asarray(self.objective)
         return problem.penalty.residual_cost(
             self.backend, residual, objective, self.w if problem.loss.is_unclipped else None
@@ -137,6 +166,9 @@ class IndependentSystem(NewtonSystem):
         # A row of the Hessian costs about (p + 32) / 25 rows of a pass, and iterating takes four passes.
         is_cheap = local.most_curved * (data.n_columns + 32) <= 100 * data.n_rows
         is_cheap &= local.most_curved * data.n_columns <= _EXACT_ENTRIES
+        is_cheap |= (
+            weighs_in_place(data.backend, data.n_rows * data.n_columns, data.is_single) and data.is_resident
+        )
         rows = data.n_rows if is_cheap or is_small_lasso(data, penalty) else hessian_rows(data)
         rows = local.measured_rows or rows
         self.inverse = inverse = local.preconditioner(rows, has_exact_mean=True)
@@ -144,7 +176,8 @@ class IndependentSystem(NewtonSystem):
             inverse.moments.is_full and (data.n_rows if local.measured_rows else local.most_curved) <= rows
         )
         gb = local.loss_gradient.b
-        self.gradient = inverse.centred(local.loss_gradient.w + penalty.gradient(local.model.w), gb)
+        parts = local.loss_gradient.w, gb[:, None], self.w, inverse.mean, penalty.curvature
+        self.gradient = self.backend.fused(_centred_gradient)(*parts)
         self._intercept_gain = gb * gb * inverse.intercept_step
 
     def _loss_product(self, dw: Array) -> Array:
@@ -154,3 +187,7 @@ class IndependentSystem(NewtonSystem):
 
     def _move(self, dw: Array) -> Model:
         return Model(dw, self.inverse.intercept_move(dw, -self.local.loss_gradient.b))
+
+
+def _centred_gradient(_: Backend, gw: Array, gb: Array, w: Array, mean: Array, curvature: float) -> Array:
+    return gw + curvature * w - mean * gb

@@ -48,10 +48,16 @@ def in_box(
     backend: Backend, loss: Loss, duals: Array | Implied | Listed, X: Matrix, rows: slice, t: Array
 ) -> Array:
     """The dual variables of a chunk whose targets are t, projected onto the loss's box."""
-    if isinstance(duals, Listed):
-        return loss.projected(backend, duals.of_rows(backend, rows), t)
+    u = offered(backend, loss, duals, X, rows, t)
+    return u if isinstance(duals, Implied) else loss.projected(backend, u, t)
+
+
+def offered(
+    backend: Backend, loss: Loss, duals: Array | Implied | Listed, X: Matrix, rows: slice, t: Array
+) -> Array:
+    """The same as they come. Implied ones are in the box."""
     if not isinstance(duals, Implied):
-        return loss.projected(backend, duals[:, rows], t)
+        return duals.of_rows(backend, rows) if isinstance(duals, Listed) else duals[:, rows]
     u = loss.dual(backend, duals.model.scores(X), t)
     return cast(Softmax, loss).moved(backend, u, t, duals.direction.scores(X)) if duals.direction else u
 

@@ -2,10 +2,11 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from seraplot.backend.base import Array, Backend
+from seraplot.backend.base import Array, Backend, Terms
 from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import RowState, row_pass
@@ -65,16 +66,15 @@ class Expansion:
             _differentiate, problem.loss, smooth, scores, multipliers, shift, request
         )
         problem.work.passes += 1
-        sums = problem.cost * sums
-        self.loss_gradient = Model(-problem.cost * v, -sums[0, :])
-        self.dual_squares = sums[1, :]
-        _, _, curved, losses, row_gaps, moves = backend.to_host(sums)
+        balance, squares, curved, losses, *of_kinks = problem.cost * backend.to_host(sums).astype(float)
+        self.loss_gradient = Model(backend.scaled(v, -problem.cost), backend.asarray(-balance))
+        self.dual_squares: np.ndarray = squares
         self.most_curved = round(curved.max() / problem.cost)  # rows of any one output
         self.objective: np.ndarray = losses + backend.to_host(problem.penalty.value(backend, model.w))
         # The duality gap that smoothing leaves even where the smooth gradient vanishes.
-        self.smoothing_gap: np.ndarray = row_gaps
+        self.smoothing_gap: np.ndarray = of_kinks[0] if of_kinks else 0.0 * losses
         # How far the duals are from the multipliers, as the proximal term measures it.
-        self.movement: np.ndarray = moves
+        self.movement: np.ndarray = of_kinks[-1] if multipliers else 0.0 * losses
 
     def preconditioner(self, rows: float, has_exact_mean: bool = False) -> Preconditioner:
         """From about `rows` of the curved rows, unless it has `measured_rows`."""
@@ -90,14 +90,15 @@ class Expansion:
         return Preconditioner(data, found, problem.penalty, problem.fit_intercept, problem.penalty.curvature)
 
     def _request(self, rows: float, has_exact_mean: bool) -> Request:
-        problem = self.problem
+        problem, data = self.problem, self.problem.data
         return Request(
             cost=problem.cost,
             is_centred=problem.fit_intercept,
             is_full=suits_full_hessian(problem.data, problem.penalty),
             share=min(1.0, rows / problem.data.n_rows),
             has_exact_mean=has_exact_mean,
-            is_rough=rows < problem.data.n_rows and problem.suits_rough_hessian,
+            is_rough=(rows < data.n_rows or (data.accelerated and data.is_single))
+            and problem.suits_rough_hessian,
         )
 
     def loss_product(self, direction: Model) -> tuple[Array, Array]:
@@ -146,31 +147,19 @@ def _differentiate(
     shift: Array,
     request: Request | None,
 ) -> tuple[RowTerms, tuple[Array, Array, list[Moments]]]:
-    backend, xp = partition.backend, partition.backend.xp
-    shifted = scores if multipliers is None else scores - shift * multipliers
+    backend = partition.backend
 
-    def differentiate(X: Matrix, rows: slice) -> tuple[Array, Array, tuple[Array, Array]]:
-        f, t = scores[:, rows], partition.targets(rows)
-        u, curvature = smooth.derivatives(backend, shifted[:, rows], t)
-        beta, losses = partition.weighted(u, rows), partition.row_sums(loss.value(backend, f, t), rows)
-        gaps = moves = 0.0 * losses
-        if loss.has_kinks:
-            gaps = losses + backend.dots(beta, f) - partition.row_sums(loss.conjugate(backend, u, t), rows)
-        if multipliers is not None:
-            move = u - multipliers[:, rows]
-            moves = shift[:, 0] * partition.row_sums(move * move, rows)
-        sums = [
-            xp.sum(beta, axis=1),
-            backend.dots(beta, u),
-            backend.count_positive(curvature),
-            losses,
-            gaps,
-            moves,
-        ]
-        return u, curvature, (X.rmatvec(beta), backend.stack(sums))
+    def differentiate(X: Matrix, rows: slice) -> tuple[Any, ...]:
+        own = None if multipliers is None else multipliers[:, rows]
+        of_rows = scores[:, rows], partition.targets(rows), partition.weights_at(rows), own, shift
+        values, sums = backend.reduced(_row_terms, loss, smooth, *of_rows, dtype=partition.steering_type)
+        return *values[: 2 + (own is not None)], (
+            X.rmatvec(values[0 if partition.weights is None else -1]),
+            sums,
+        )
 
-    duals, curvatures, (v, sums) = row_pass(partition, differentiate)
-    terms = RowTerms(shifted, duals, curvatures, partition)
+    duals, curvatures, *shifted, (v, sums) = row_pass(partition, differentiate)
+    terms = RowTerms(shifted[0] if shifted else scores, duals, curvatures, partition)
     if request is None:
         return terms, (v, sums, [])
     found = (
@@ -179,6 +168,29 @@ def _differentiate(
         else _curvature_moments(partition, request, terms)
     )
     return terms, (v, sums, [found])
+
+
+def _row_terms(
+    backend: Backend,
+    loss: Loss,
+    smooth: Loss,
+    f: Array,
+    t: Array,
+    weights: Array,
+    multipliers: Array,
+    shift: Array,
+) -> Terms:
+    """The duals and the curvatures, then the shifted scores and the weighted duals where those differ."""
+    shifted = f if multipliers is None else f - shift * multipliers
+    u, curvature = smooth.derivatives(backend, shifted, t)
+    beta, losses = u if weights is None else u * weights, loss.value(backend, f, t)
+    terms = [(beta, None), (beta, u), (curvature > 0.0, None), (losses, weights)]
+    if loss.has_kinks:
+        terms.append((losses + u * f - loss.conjugate(backend, u, t), weights))
+    if multipliers is not None:
+        move = u - multipliers
+        terms.append((shift * move, move if weights is None else move * weights))
+    return (u, curvature, *[shifted] * (multipliers is not None), *[beta] * (weights is not None)), terms
 
 
 def _curvature_moments(partition: Partition, request: Request, terms: RowTerms) -> Moments:

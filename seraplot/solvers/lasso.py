@@ -11,7 +11,8 @@ from seraplot.objectives.penalty import soft_threshold
 from seraplot.solvers.preconditioner import Preconditioner
 
 _BACKTRACKS = (1.0, 0.3, 0.05, 0.0)
-_PROXIMAL_TRIALS, _EXACT_ROUNDS = 8, 50
+# Keyed by Backend.accelerated: a GPU takes all the trials of a search, since a look at one would stall it.
+_PROXIMAL_TRIALS, _EXACT_ROUNDS = {False: 8, True: 3}, 50
 
 
 class ActiveSet:
@@ -52,7 +53,7 @@ class ActiveSet:
             taken = is_open & (fall >= 0.0)
             self._move(taken[:, None], trial, slope + image)
             gain, is_open = xp.where(taken, fall, gain), is_open & ~taken
-            if not bool(xp.any(is_open)):
+            if not (backend.accelerated or bool(xp.any(is_open))):
                 break
         self.gained = self.gained + gain
         is_optimal = self.may_enter[:, 0] & (safe >= lowest) & (gain <= 1e-9 * self.gained)
@@ -63,12 +64,13 @@ class ActiveSet:
         """A proximal gradient step scaled by `diagonal`, which clears many small coefficients at once."""
         backend, xp, z, slope, l1 = self.backend, self.backend.xp, self.z, self.slope, self.l1
         stiffness = backend.zeros((z.shape[0], 1)) + 1.0
-        for _ in range(_PROXIMAL_TRIALS):
+        for _ in range(_PROXIMAL_TRIALS[backend.accelerated]):
             steps = 1.0 / (stiffness * diagonal)
             trial = soft_threshold(backend, z - steps * slope, steps * l1)
             image = self.product(move := trial - z)
             needed = (backend.dots(move, image) / (backend.dots(move, diagonal * move) + TINY))[:, None]
-            if bool(xp.all(is_safe := needed <= 1.5 * stiffness)):
+            is_safe = needed <= 1.5 * stiffness
+            if not backend.accelerated and bool(xp.all(is_safe)):
                 break
             stiffness = xp.where(is_safe, stiffness, needed)
         gain = l1 * xp.sum(xp.abs(z) - xp.abs(trial), axis=1) - backend.dots(slope + 0.5 * image, move)

@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from seraplot.backend.base import TINY, Array, Backend
-from seraplot.backend.matrix import Matrix, spans, summed
+from seraplot.backend.matrix import Matrix, centred, spans, summed
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset
 from seraplot.data.partition import Partition
@@ -130,9 +130,18 @@ def merged(backend: Backend, parts: list[Moments]) -> Moments:
     return Moments(weight, mean, scatter, heavy, block)
 
 
+def weighs_in_place(backend: Backend, entries: int, is_single: bool) -> bool:
+    """Whether a GPU multiplies so many entries in less time than the calls that would pick rows take."""
+    return backend.accelerated and entries <= min(
+        _GATHERED_ENTRIES[True] / (1 if is_single else 16), workspace() / 32
+    )
+
+
 def measure(partition: Partition, weights: Array, request: Request) -> Moments:
     """A partition's moments, where its rows have `weights` (K, n)."""
-    return (_full if request.is_full else _diagonal)(partition, request.cost * weights, request)
+    return (_full if request.is_full else _diagonal)(
+        partition, partition.backend.scaled(weights, request.cost), request
+    )
 
 
 def _full(partition: Partition, weights: Array, request: Request) -> Moments:
@@ -143,19 +152,23 @@ def _full(partition: Partition, weights: Array, request: Request) -> Moments:
     backend, xp, source = partition.backend, partition.backend.xp, partition.source
     p, quota = source.matrix.n_columns, request.share * partition.n_rows
     most_entries = min(_GATHERED_ENTRIES[backend.accelerated], workspace() / 64)
-    totals, means = xp.sum(weights, axis=1), None
+    totals, means, dtype = xp.sum(weights, axis=1), None, xp.float32 if request.is_rough else xp.float64
+    is_in_place = request.share == 1 and weighs_in_place(
+        backend, weights.shape[0] * partition.n_rows * p, request.is_rough
+    )
     if not request.is_centred:
         means = backend.zeros((weights.shape[0], p))
-    elif request.has_exact_mean and request.share < 1:
-        means = source.rmatvec(weights) / (totals[:, None] + TINY)
+    elif is_in_place or (request.has_exact_mean and request.share < 1):
+        means = backend.fused(_mean)(source.rmatvec(weights), totals[:, None])
+    if is_in_place:
+        rows = source.whole().dense(source.dtype)
+        return Moments(totals, cast(Array, means), _scatters(backend, rows, weights, means, dtype))
 
     def of_sample(output: int, rows: Array, own: Array) -> Moments:
         X, weight = source.take(rows), xp.sum(own, keepdims=True)
         X = X if request.is_rough else X.astype(xp.float64)
         mean = X.rmatvec(own) / (weight + TINY) if means is None else means[output, :]
-        return Moments(
-            weight, mean[None, :], X.scatter(own, mean, xp.float32 if request.is_rough else None)[None, ...]
-        )
+        return Moments(weight, mean[None, :], X.scatter(own, mean, dtype)[None, ...])
 
     def of_output(output: int) -> Moments:
         own = weights[output, :]
@@ -173,6 +186,12 @@ def _full(partition: Partition, weights: Array, request: Request) -> Moments:
         return functools.reduce(lambda first, second: merged(backend, [first, second]), samples)
 
     outputs = range(weights.shape[0])
+    if (
+        backend.accelerated
+        and len(outputs) > 1
+        and (found := _together(partition, weights, totals, means, request))
+    ):
+        return found
     is_slow = min(quota, partition.n_rows) * p * p > 2**22
     parts = backend.map(of_output, outputs) if is_slow else list(map(of_output, outputs))
     if len(parts) == 1:
@@ -181,6 +200,46 @@ def _full(partition: Partition, weights: Array, request: Request) -> Moments:
     return Moments(
         weight, xp.concat([part.mean for part in parts]), xp.concat([part.scatter for part in parts])
     )
+
+
+def _together(
+    partition: Partition, weights: Array, totals: Array, means: Array, request: Request
+) -> Moments | None:
+    """The same for all the outputs in one set of calls, unless their rows are too many to gather at once."""
+    backend, xp, (count, n), p = (
+        partition.backend,
+        partition.backend.xp,
+        weights.shape,
+        partition.source.matrix.n_columns,
+    )
+    quota, least = request.share * n, 0.0 * totals[:, None]
+    if request.share < 1:
+        least = (totals / quota * backend.floats(backend.count_positive(weights) > quota))[:, None]
+    places = backend.where_true(xp.reshape(weights > least * partition.uniforms, (-1,)))
+    ends = xp.searchsorted(places, backend.arange(count + 1) * n)
+    most = int(np.diff(backend.to_host(ends)).max())
+    if not 0 < count * most * p <= min(4 * _GATHERED_ENTRIES[True], workspace() / 48):
+        return None
+    slots = ends[:-1, None] + backend.arange(most)
+    places = backend.select(places, xp.minimum(slots, places.shape[0] - 1))
+    own = xp.maximum(backend.select(xp.reshape(weights, (-1,)), places), least)
+    own, dtype = xp.where(slots < ends[1:, None], own, 0.0), xp.float32 if request.is_rough else xp.float64
+    rows = xp.reshape(partition.source.take(xp.reshape(places % n, (-1,))).dense(dtype), (count, most, p))
+    if means is None:
+        totals = xp.sum(own, axis=1)
+        means = backend.fused(_mean)((xp.astype(own, dtype)[:, None, :] @ rows)[:, 0, :], totals[:, None])
+    return Moments(totals, means, _scatters(backend, rows, own, means, dtype))
+
+
+def _scatters(backend: Backend, rows: Array, weights: Array, means: Array, dtype: Any) -> Array:
+    """Of dense rows that the outputs share, or of each one's own."""
+    return backend.floats(
+        backend.gram(centred(backend, rows, means[:, None, :], weights[:, :, None], dtype).mT)
+    )
+
+
+def _mean(backend: Backend, sums: Array, weight: Array) -> Array:
+    return backend.floats(sums) / (weight + TINY)
 
 
 def _diagonal(partition: Partition, weights: Array, request: Request) -> Moments:

@@ -160,10 +160,14 @@ class _Traits:
         self._is_tall = self.is_sharp and role is not Role.WORKING_SET and rows <= most
         self._is_tall &= self._whole_solve > self.times.working_sets
         # To a loose tol Newton takes few steps, and where calls are the cost that is quicker.
-        is_rough = (role is Role.SAMPLE and n < 12 * LEAST_ROWS[on_gpu]) or (is_sgd and on_gpu)
+        is_rough = (role is Role.SAMPLE and n < 12 * LEAST_ROWS[on_gpu]) or (
+            on_gpu and (is_sgd or self.times.has_dear_sets)
+        )
         is_swept = self.suits_sweeps and data.stored <= _SWEPT_ENTRIES and not on_gpu
         self.suits_working_set = self._is_tall and not (is_rough or is_swept)
-        self.is_sampled = self.suits_working_set and rows < n
+        self.is_sampled = (
+            self.suits_working_set or (self._is_tall and on_gpu and role is Role.WHOLE)
+        ) and rows < n
         # An epoch takes three passes, and its batches must mix rows from all over a store.
         self.prefers_sample = data.is_remote and role is Role.WHOLE and rows < n
 
@@ -195,7 +199,7 @@ class _Traits:
         problem, role, data, penalty = self._problem, self._role, self._problem.data, self._problem.penalty
         self.suits_normal_equations = suits_normal_equations(problem)
         self.suits_column_set = role is Role.WHOLE and suits_column_set(problem)
-        has_many_rows = data.n_rows >= _STARTED_ROWS
+        has_many_rows = self.times.has_dear_passes if data.accelerated else data.n_rows >= _STARTED_ROWS
         # On many rows an epoch saves passes, and then a few Hessians cost less than the trials that remain.
         is_light_l1 = not penalty.is_smooth and (self.is_wide_l1 or data.stored <= _LIGHT_ENTRIES)
         has_dear_steps = not is_sgd if has_many_rows else data.n_columns > _NEWTON_COLUMNS

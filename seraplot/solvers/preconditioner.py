@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from seraplot.backend.base import TINY, Array
+from seraplot.backend.base import TINY, Array, Backend
 from seraplot.backend.memory import workspace
 from seraplot.data.dataset import Dataset
 from seraplot.objectives.penalty import Penalty
@@ -19,7 +19,7 @@ _ROWS_PER_COLUMN, _LEAST_ROWS = 24, 1500
 # An L1 step factorises many times, and the more so when rows are few.
 LASSO_COLUMNS = 200
 # Keeps round-off in the gradient from moving duplicated and constant columns far. float32 needs the
-# larger one where the penalty has no curvature to hold them.
+# larger one where the penalty has no curvature to hold them, and on a GPU, whose Hessians are float32 too.
 _RIDGE, _SINGLE_RIDGE = 1e-14, 1e-6
 
 
@@ -63,7 +63,11 @@ class Preconditioner:
         backend, xp = data.backend, data.backend.xp
         self.backend, self.moments, self.mean = backend, moments, moments.mean
         scatter = moments.diagonal(backend)
-        ridge = _SINGLE_RIDGE if data.is_single and not penalty.is_strongly_convex else _RIDGE
+        ridge = (
+            _SINGLE_RIDGE
+            if data.is_single and (data.accelerated or not penalty.is_strongly_convex)
+            else _RIDGE
+        )
         self.ridge = ridge * scatter
         if not penalty.is_strongly_convex:
             # A diagonal scatter is a difference of sums, so it cannot tell a constant column from round-off.
@@ -76,8 +80,7 @@ class Preconditioner:
             # A column that no row curves still gets a finite step, for the line search to shorten.
             self.ridge = self.ridge + backend.floats(scatter + self.ridge == 0.0)
         self._added = self.ridge + curvature
-        self.diagonal = scatter + self._added
-        self.intercept_step = float(fit_intercept) / (moments.weight + backend.floats(moments.weight < TINY))
+        self.intercept_step = backend.fused(_intercept_step)(moments.weight, float(fit_intercept))
         self._block = None
         if moments.heavy is not None:
             own = backend.select(0.0 * scatter + curvature, moments.heavy)
@@ -86,6 +89,10 @@ class Preconditioner:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "solve"}  # a worker factorises
+
+    @functools.cached_property
+    def diagonal(self) -> Array:
+        return self.moments.diagonal(self.backend) + self._added
 
     @functools.cached_property
     def dimension(self) -> float:
@@ -99,7 +106,7 @@ class Preconditioner:
 
     def intercept_move(self, dw: Array, gb: Array) -> Array:
         """The move in b that goes with the move `dw`, where `gb` is the descent direction in b."""
-        return gb * self.intercept_step - self.backend.dots(dw, self.mean)
+        return self.backend.fused(_intercept_move)(gb, self.intercept_step, self.backend.dots(dw, self.mean))
 
     @functools.cached_property
     def solve(self) -> Callable[[Array], Array]:
@@ -136,3 +143,11 @@ class Preconditioner:
         if solve_block is None:
             return lambda right: right / diagonal
         return lambda right: backend.put(right / diagonal, heavy, solve_block(backend.select(right, heavy)))
+
+
+def _intercept_step(backend: Backend, weight: Array, is_free: float) -> Array:
+    return is_free / (weight + backend.floats(weight < TINY))
+
+
+def _intercept_move(_: Backend, gb: Array, step: Array, of_mean: Array) -> Array:
+    return gb * step - of_mean

@@ -40,8 +40,11 @@ class Model:
         """With w in the type of X, so that no chunk converts it again."""
         return Model(partition.backend.xp.astype(self.w, partition.source.dtype, copy=False), self.b)
 
-    def moved(self, direction: "Model", step: Array) -> "Model":
-        return Model(self.w + step[:, None] * direction.w, self.b + step * direction.b)
+    def moved(self, backend: Backend, direction: "Model", step: Array) -> "Model":
+        return Model(
+            backend.plus_product(self.w, step[:, None], direction.w),
+            backend.plus_product(self.b, step, direction.b),
+        )
 
 
 def choose(backend: Backend, where: np.ndarray, first: Model, second: Model) -> Model:
@@ -73,15 +76,13 @@ class Baseline:
 
 def baseline(data: Dataset, loss: Loss, fit_intercept: bool) -> Baseline:
     backend = data.backend
-    weight, sums, positives = data.sum(_target_sums, loss.classifies and data.n_outputs > 1)
-    sums, positives = backend.read(sums, positives)
+    weight, sums, count, signs = data.sum(_target_sums, loss.classifies and data.n_outputs > 1)
+    sums, signs = backend.read(sums, signs)
     mean = sums / weight
-    positives = positives if data.n_outputs > 1 else data.n_rows * (1 + mean) / 2
+    positives = (count + signs) / 2 if data.n_outputs > 1 else data.n_rows * (1 + mean) / 2
     intercept = loss.constant(mean) if fit_intercept else np.zeros_like(mean)
     if loss.classifies:  # there are only two targets, so no pass is needed
-        return Baseline(
-            weight, mean, intercept, weight * loss.of_constant(backend, intercept, mean), positives
-        )
+        return Baseline(weight, mean, intercept, weight * loss.of_constant(intercept, mean), positives)
     losses = data.sum(_constant_loss, loss, backend.asarray(intercept))
     return Baseline(weight, mean, intercept, backend.to_host(losses), positives)
 
@@ -91,6 +92,9 @@ class Work:
     """Passes over X so far. A pass reads each row once, and a pass over some rows counts for their share."""
 
     passes: float = 0.0
+    # A GPU runs each inner loop for a set count, without a look at it. The next count follows how it went.
+    line_trials: int = 2
+    iterations: int = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +149,9 @@ class Problem:
 
     @property
     def suits_rough_hessian(self) -> bool:
-        """Whether the ridge outweighs the round-off of a Hessian from float32 products."""
+        """Whether a Hessian may come from float32 products, as where the ridge outweighs their round-off."""
+        if self.data.accelerated and self.data.is_single and self.penalty.is_ridge:
+            return True  # float64 may be 64 times slower there, and a fit that stalls goes on in it
         is_mild = self.penalty.is_ridge and self.stiffness * self.data.n_rows < _ROUGH_CONDITION
         return is_mild and 1e-6 < self.row_length < 1e6 and 1e-12 < self.cost < 1e12
 
@@ -233,13 +239,13 @@ def pose(
     )
 
 
-def _target_sums(partition: Partition, counts_rows: bool) -> tuple[float, Array, Array]:
+def _target_sums(partition: Partition, counts_rows: bool) -> tuple[float, Array, float, Array]:
     weight, sums = count, signs = _weighted_sums(partition)
     if counts_rows and partition.weights is not None:
         count, signs = _weighted_sums(
             replace(partition, weights=partition.backend.floats(partition.weights > 0.0))
         )
-    return weight, sums, 0.5 * (count + signs)
+    return weight, sums, count, signs
 
 
 def _weighted_sums(partition: Partition) -> tuple[float, Array]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seraplot.backend.base import Array
+from seraplot.backend.base import Array, Backend, Terms
 from seraplot.backend.matrix import Matrix
 from seraplot.data.dataset import Dataset, RowState, row_pass
 from seraplot.data.partition import Partition
@@ -58,6 +58,13 @@ def _scores_and_losses(
     partition: Partition, loss: Loss, model: Model, keeps_scores: bool
 ) -> tuple[Array, Array]:
     def losses(_: Matrix, rows: slice, f: Array) -> Array:
-        return partition.row_sums(loss.value(partition.backend, f, partition.targets(rows)), rows)
+        backend, own = partition.backend, (loss, f, partition.targets(rows), partition.weights_at(rows))
+        if loss.is_joint:
+            return backend.totals(_loss_terms(backend, *own)[1])[0]
+        return backend.reduced(_loss_terms, *own)[1][0, :]
 
     return scoring_pass(partition, model, keeps_scores, losses)
+
+
+def _loss_terms(backend: Backend, loss: Loss, f: Array, t: Array, weights: Array) -> Terms:
+    return (), [(loss.value(backend, f, t), weights)]

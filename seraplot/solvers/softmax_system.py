@@ -36,7 +36,10 @@ class SoftmaxSystem(NewtonSystem):
         losses, v, self._excess, squares, overlaps = data.sum(_gradient_sums, model)
         problem.work.passes += 2
         self.objective = backend.to_host(problem.cost * losses + penalty.value(backend, self.w))
-        self.dual_squares, self._solve_b = problem.cost * squares, intercept_solver(problem, overlaps)
+        self.dual_squares, self._solve_b = (
+            problem.cost * backend.to_host(squares),
+            intercept_solver(problem, overlaps),
+        )
         if self.is_exact:
             self.inverse = self._exact_inverse()
         else:
@@ -45,6 +48,7 @@ class SoftmaxSystem(NewtonSystem):
                 is_centred=problem.fit_intercept,
                 is_full=suits_full_hessian(data, penalty),
                 share=min(1.0, hessian_rows(data) / data.n_rows),
+                is_rough=problem.suits_rough_hessian,
             )
             found = moments.with_heavy_block(
                 data, _class_moments, request, model, data.n_outputs <= data.held_outputs

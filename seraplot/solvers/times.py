@@ -11,6 +11,8 @@ from seraplot.solvers.problem import Problem
 _NEWTON_STEPS, _ITERATED_PASSES = 25, 900
 # Sweeps take about so many passes where they work well.
 _SWEPT_PASSES = 35
+# On a GPU, float32 products are so many times as fast.
+_SINGLE_GAIN = 30
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,16 @@ class Times:
         return self._calls(4000, 0.04 * self._n) + 10 * self._pass
 
     @property
+    def has_dear_sets(self) -> bool:
+        """Whether the calls of each further output's working set outlast the passes that they all save."""
+        return (self._outputs - 1) * 500 * self._pace.call > 6 * self._pass
+
+    @property
+    def has_dear_passes(self) -> bool:
+        """Whether the few that a minibatch epoch saves outlast its calls on a GPU."""
+        return 5 * self._pass > 1000 * self._pace.call
+
+    @property
     def shared_rounds(self) -> float:
         """The least for the methods whose outputs share their passes."""
         return 20_000 * self._pace.call + 5 * self._pass
@@ -125,7 +137,10 @@ class Times:
     def normal_equations(self, size: int) -> float:
         """With so many unknowns, in passes for all outputs."""
         n, p = self._n, self._p
-        whole = n * p * (size * self._pace.multiplication + 5 * self._pace.value) + self._factor(size)
+        is_single = self._problem.data.accelerated and self._problem.data.is_single and size == p
+        whole = n * p * (
+            size * self._pace.multiplication / (_SINGLE_GAIN if is_single else 1) + 5 * self._pace.entry
+        ) + self._factor(size)
         return whole / (self._pass + 40 * self._pace.call)
 
     @property

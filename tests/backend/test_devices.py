@@ -1,6 +1,8 @@
+import functools
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import array_api_strict
 import numpy as np
@@ -10,13 +12,14 @@ from support import ESTIMATORS, STAND_IN, FakeGpu, assert_same_objective, host, 
 import seraplot as sp
 from seraplot.__main__ import report
 from seraplot.backend import cuda, devices
+from seraplot.backend.memory import Job
 
 X, Y = problem(sp.LinearSVC)
 
 
 @pytest.fixture
 def any_size_repays(monkeypatch):
-    monkeypatch.setattr(devices, "WORTH_A_GPU", 0)
+    monkeypatch.setattr(devices, "repays_a_gpu", lambda _: True)
 
 
 def test_import_loads_no_optional_library():
@@ -46,11 +49,25 @@ def test_command_reports_versions_and_choice():
     assert 'device="auto" uses' in output
 
 
-def test_small_host_data_stays_and_large_goes(monkeypatch):
-    install_gpus(monkeypatch, FakeGpu())
-    monkeypatch.setattr(devices, "WORTH_A_GPU", X.size + 1)
-    assert sp.LinearSVC().fit(X, Y).device_ == "cpu"
-    assert sp.LinearSVC().fit(X, np.arange(len(X)) % 3).device_ == "cuda:0"
+def test_host_data_goes_where_it_repays_the_start_and_the_upload(monkeypatch, tmp_path):
+    def goes(n_rows, n_outputs=1):
+        return devices.repays_a_gpu(Job(n_rows, 100, n_outputs, 100 * n_rows, 400 * n_rows, is_sparse=False))
+
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cuda, "backend", started := functools.cache(FakeGpu))
+    assert goes(10**8) and goes(10**6, 1000) and not goes(10**7)
+    for number in range(200):
+        (tmp_path / f"{number}.cubin").touch()
+    assert goes(10**7) and not goes(10**6)
+    started(0)
+    assert goes(10**6) and not goes(10**5)
+
+
+def test_an_old_cupy_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__version__="13.6.0"))
+    with pytest.raises(RuntimeError, match="CuPy is 13.6.0, and seraplot needs 14.2"):
+        sp.LinearSVC(device="cuda").fit(X, Y)
+    assert "needs 14.2" in "\n".join(report())
 
 
 def test_named_device_and_variable(monkeypatch):

@@ -54,7 +54,8 @@ class DualGradient(Method):
             backend, stack, cast(Piecewise, problem.loss), t, costs, problem.fit_intercept
         )
         solver.start(duals, b, step)
-        steps, excesses, is_slow = state.get("steps", 0), [], False
+        steps, is_slow = state.get("steps", 0), False
+        excesses: list[float] = []
         while not is_slow and problem.work.passes < STEP_PASSES:
             for _ in range(_CHECKED_STEPS):
                 solver.advance()

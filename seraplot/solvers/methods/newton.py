@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seraplot.backend.base import Array
+from seraplot.backend.base import TINY, Array, Backend, Terms
 from seraplot.data.dataset import RowState
 from seraplot.data.partition import Partition
 from seraplot.objectives.losses import Loss
@@ -25,7 +25,7 @@ from seraplot.solvers.expansion import Expansion, RowTerms
 from seraplot.solvers.method import AIM, STEP_PASSES, Method, Progress, State, Step
 from seraplot.solvers.problem import Problem
 from seraplot.solvers.scoring import row_duals, row_scores, scores_of
-from seraplot.solvers.searches import line_search
+from seraplot.solvers.searches import MOST_TRIALS, Line, line_search
 
 # A round ends once the Newton decrement is this share of how far the duals have moved in it.
 _ROUND_ACCURACY = 0.125
@@ -60,7 +60,7 @@ class Newton(Method):
             else:
                 length = step_length(problem, model.w, direction, line)
             lowest = np.minimum(lowest, local.objective - 0.25 * decrement)
-            model = model.moved(direction.move, step := backend.asarray(length))
+            model = model.moved(backend, direction.move, step := backend.asarray(length))
             room = allowed - local.smoothing_gap - decrement
             # A round whose own solution would meet the goal is solved out, as a new one would set it back.
             rounds.follow(local, change, step, decrement, may_end=room < 0)
@@ -131,23 +131,22 @@ def step_length(
     along = backend.dots(pushed := penalty.gradient(dw), w)
     if not penalty.is_smooth:
         along = along + (penalty.sharp_value(backend, w + dw) - penalty.sharp_value(backend, w))
-    of_penalty = backend.read(along, backend.dots(pushed, dw))
-
-    def derivatives(steps: np.ndarray) -> np.ndarray:
-        sums = line(backend.asarray(steps[:, None]))
-        found = problem.cost * backend.to_host(sums) + of_penalty
-        found[0] += steps * of_penalty[1]
-        return found
-
-    return line_search(derivatives, direction.slope, math.inf if penalty.is_smooth else 1.0)
+    whole = Line(
+        lambda steps: line(steps[:, None]), direction.slope, problem.cost, along, backend.dots(pushed, dw)
+    )
+    trials = problem.work.line_trials if backend.accelerated else MOST_TRIALS
+    steps, needed = line_search(backend, whole, math.inf if penalty.is_smooth else 1.0, trials)
+    problem.work.line_trials = min(MOST_TRIALS, 4 * trials if needed > trials else needed + 1)
+    # A search that was cut short goes on from the same model, with more trials.
+    return np.where((steps == 0) & (direction.slope < 0) & (trials < MOST_TRIALS), TINY, steps)
 
 
 def _zeros(_: Partition, scores: Array) -> Array:
     return 0.0 * scores
 
 
-def _moved_scores(_: Partition, scores: Array, change: Array, step: Array) -> Array:
-    return scores + step[:, None] * change
+def _moved_scores(partition: Partition, scores: Array, change: Array, step: Array) -> Array:
+    return partition.backend.plus_product(scores, step[:, None], change)
 
 
 def _next_multipliers(
@@ -157,20 +156,33 @@ def _next_multipliers(
     return new if old is None or where is None else partition.backend.xp.where(where, new, old)
 
 
-def _corrected_duals(_: Partition, terms: RowTerms, change: Array) -> Array:
-    return terms.duals - terms.curvatures * change
+def _corrected_duals(partition: Partition, terms: RowTerms, change: Array) -> Array:
+    return partition.backend.fused(_corrected)(terms.duals, terms.curvatures, change)
+
+
+def _corrected(_: Backend, duals: Array, curvatures: Array, change: Array) -> Array:
+    return duals - curvatures * change
 
 
 def _line_sums(partition: Partition, smooth: Loss, terms: RowTerms, change: Array, step: Array) -> Array:
     """The slope and the curvature of the rows' losses along the line, at `step` (K, 1)."""
-    backend = partition.backend
 
     def sums(rows: slice) -> Array:
-        own = change[:, rows]
-        u, curvature = smooth.derivatives(
-            backend, terms.scores[:, rows] + step * own, partition.targets(rows)
+        own = (
+            terms.scores[:, rows],
+            change[:, rows],
+            step,
+            partition.targets(rows),
+            partition.weights_at(rows),
         )
-        weighted = partition.weighted(own, rows)
-        return backend.stack([-backend.dots(u, weighted), backend.dots(curvature * own, weighted)])
+        return partition.backend.reduced(_line_terms, smooth, *own, dtype=partition.steering_type)[1]
 
     return partition.sum_over_stretches(sums)
+
+
+def _line_terms(
+    backend: Backend, smooth: Loss, f: Array, change: Array, step: Array, t: Array, weights: Array
+) -> Terms:
+    u, curvature = smooth.derivatives(backend, f + step * change, t)
+    weighted = change if weights is None else weights * change
+    return (), [(-u, weighted), (curvature * change, weighted)]

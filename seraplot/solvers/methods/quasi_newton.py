@@ -223,7 +223,7 @@ def _sums(
     """Means of the losses, of `Xᵀu` and of u. If asked, the same two of the curvatures, and the weight."""
     backend, xp, dtype = partition.backend, partition.backend.xp, model.w.dtype
 
-    total = backend.dots if partition.has_variants else operator.matmul
+    total = backend.dots if partition.has_variants or partition.n_outputs == 1 else operator.matmul
 
     def sums(X: Matrix, rows: slice) -> tuple[Array, ...]:
         f, t = X.rough_scores(model.w), partition.targets(rows, dtype)
@@ -231,7 +231,7 @@ def _sums(
         values, u = loss.value_and_dual(backend, f, t)
         terms = [u, xp.astype(loss.curvature(backend, f, t, u), dtype, copy=False)] if is_measured else [u]
         weights = xp.astype(partition.row_weights(share, rows), dtype)
-        found = [backend.floats(total(values, weights))]
+        found = [backend.floats((backend.dots if loss.is_joint else total)(values, weights))]
         del f, t, values, u
         for own in terms:
             found.append(total(own, weights))

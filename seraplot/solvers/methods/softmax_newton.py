@@ -30,7 +30,7 @@ class SoftmaxNewton(Method):
             problem.work.passes += 1
             duals, model = (
                 Implied(model, direction.move),
-                model.moved(direction.move, problem.backend.asarray(length)),
+                model.moved(problem.backend, direction.move, problem.backend.asarray(length)),
             )
             is_ready = (direction.residual_cost <= allowed + 0.5 * direction.slope) | (length == 0)
             if is_ready.all() or problem.work.passes >= STEP_PASSES:

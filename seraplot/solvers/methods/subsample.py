@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seraplot.backend.base import Array
+from seraplot.backend.base import Array, Backend
 from seraplot.data.partition import SAMPLING_STEP, Partition
 from seraplot.data.source import joined
 from seraplot.solvers.method import STEP_PASSES, Method, Progress, Solve, Step
@@ -44,13 +44,16 @@ class Subsample(Method):
 
 def _draw(partition: Partition, rate: float, slopes: Array, seed: int) -> Rows | None:
     """A row is drawn with a chance of its rate times its weight, and then stands for those that were not."""
-    backend, xp, rates = partition.backend, partition.backend.xp, rate
+    backend, rates = partition.backend, partition.backend.asarray([rate])
     if slopes is not None:
         rates = rate + joined(backend, [slopes @ partition.targets(rows) for rows in partition.stretches()])
     rows = backend.where_true(partition.sequence(SAMPLING_STEP, seed) < partition.weighted(rates))
     if not rows.shape[0]:
         return None
-    weights = xp.maximum(
-        partition.row_weights(rows=rows), 1.0 / (rate if slopes is None else xp.take(rates, rows))
-    )
+    rates = rates if slopes is None else backend.select(rates, rows)
+    weights = backend.fused(_standing_for)(partition.row_weights(rows=rows), rates)
     return Rows(partition.source.take(rows), partition.targets(rows), weights)
+
+
+def _standing_for(backend: Backend, weights: Array, rates: Array) -> Array:
+    return backend.xp.maximum(weights, 1.0 / rates)

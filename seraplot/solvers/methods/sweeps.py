@@ -16,7 +16,7 @@ from typing import cast
 
 import numpy as np
 
-from seraplot.backend.base import TINY, Array
+from seraplot.backend.base import TINY, Array, Backend, Terms
 from seraplot.backend.matrix import Matrix, spans
 from seraplot.data.dataset import RowState
 from seraplot.objectives.dual_box import DualBox
@@ -91,7 +91,7 @@ class _Sweeper:
         t = layout.rows_in(resident_partition(problem).targets()[0, :])
         self.box = self.loss.dual_box(backend, t, layout.costs)
         self.w, b = layout.model_in(start.model.w[0, :], start.model.b[0])
-        self.level, self.beta, self.v = b + self.mean @ self.w, 0.0 * t, 0.0 * self.w
+        self.level, self.beta, self.v = b + self.backend.dots(self.mean, self.w), 0.0 * t, 0.0 * self.w
         self.imbalance = 0.0 * b
         duals = state.get("duals")
         if not duals and "width" in state:
@@ -114,7 +114,9 @@ class _Sweeper:
         self._whole = [(slice(a, b), self.X.rows(a, b)) for a, b in spans(m, self._block_count(m))]
 
     def result(self, passes: float) -> Step:
-        w, b = self.layout.model_out(self.factor * self.w, self.factor * (self.level - self.mean @ self.w))
+        w, b = self.layout.model_out(
+            self.factor * self.w, self.factor * (self.level - self.backend.dots(self.mean, self.w))
+        )
         duals = RowState([self.layout.rows_out(self.beta / self.layout.costs)[None, :]])
         state = {"duals": duals, "width": self.width, "damping": self.damping, "rounds": self.rounds}
         return Step(Model(w[None, :], self.backend.stack([b])), state | {"passes": passes}, duals=duals)
@@ -136,16 +138,21 @@ class _Sweeper:
         self.beta = beta if self.active is None else backend.put(self.beta, xp.concat(selections), beta)
         self.typical_step = 1.0 / xp.mean(1.0 / steps)
 
-        scores = self.X.scores(self.w) + (self.level - self.mean @ self.w)
+        scores = self.X.scores(self.w) + (self.level - self.backend.dots(self.mean, self.w))
         self.residuals = box.t - scores
         self.factor, primal = lengthened(
-            backend, self.loss, (scores, box.t, layout.costs, self.beta), 0.5 * (self.w @ self.w)
+            backend,
+            self.loss,
+            (scores, box.t, layout.costs, self.beta),
+            0.5 * backend.square_sums(self.w, None),
         )
-        dual = layout.costs @ self.loss.conjugate(backend, self.beta / layout.costs, box.t)
-        dual = dual - 0.5 * (self.v @ self.v) - self.level * self.imbalance
-        dual_move = ((beta - before) / steps) @ (beta - before)
-        primal_move = layout.scatter @ ((self.w - w) * (self.w - w)) + self.weight * (self.level - level) ** 2
-        lag = 0.5 * ((self.w - self.v) @ (self.w - self.v))
+        dual = backend.dots(layout.costs, self.loss.conjugate(backend, self.beta / layout.costs, box.t))
+        dual = dual - 0.5 * backend.square_sums(self.v, None) - self.level * self.imbalance
+        dual_move = backend.dots((beta - before) / steps, beta - before)
+        primal_move = (
+            backend.dots(layout.scatter, (self.w - w) ** 2) + self.weight * (self.level - level) ** 2
+        )
+        lag = 0.5 * backend.square_sums(self.w - self.v, None)
         primal, dual, dual_move, primal_move, lag = backend.read(
             primal, dual, dual_move, primal_move, lag
         ).tolist()
@@ -187,12 +194,12 @@ class _Sweeper:
             parts = [(rows, self.X.take(rows)) for rows in chosen]
         is_off_centre = self.layout.shift is None and self.problem.fit_intercept
         overlaps = [X.scores(damped_mean) if is_off_centre else backend.zeros(X.n_rows) for _, X in parts]
-        typical = (gain @ self.layout.scatter) / self.weight + 1e-100
+        typical = backend.dots(gain, self.layout.scatter) / self.weight + 1e-100
         if (
             self.lengths is None
         ):  # each row's squared length beside the typical one, which damping barely changes
             lengths = xp.concat([X.square_scores(gain) for _, X in parts]) - 2.0 * xp.concat(overlaps)
-            self.lengths = xp.maximum(lengths + self.mean @ damped_mean, 0.0) / typical
+            self.lengths = xp.maximum(lengths + self.backend.dots(self.mean, damped_mean), 0.0) / typical
         lengths = [typical * backend.select(self.lengths, rows) for rows, _ in parts]
         least = _LEAST_INTERCEPT_STEP * xp.mean(lengths[0]) / lengths[0].shape[0]
         intercept_step = xp.maximum(least, _INTERCEPT_STEP / (self.damping * self.weight))
@@ -211,31 +218,41 @@ class _Sweeper:
 
     def _sweep(self, blocks: list[_Block], gain: Array, damped_mean: Array, intercept_step: Array) -> None:
         """Move each block once. Meanwhile w is `z − drift · damped_mean`, so centring costs only scalars."""
-        backend, xp = self.backend, self.backend.xp
+        backend = self.backend
         centre, z = self.w, self.w + gain * (self.v - self.w)
         level, stiffness = (
             self.level + intercept_step * self.imbalance,
-            self.mean @ damped_mean + intercept_step,
+            self.backend.dots(self.mean, damped_mean) + intercept_step,
         )
-        drift, offset = 0.0 * level, level - self.mean @ z
+        drift, offset = 0.0 * level, level - self.backend.dots(self.mean, z)
         for index in self.rng.permutation(len(blocks)).tolist():
             block = blocks[index]
-            X, box = block.X, block.box
-            residuals = box.t - X.scores(z) + (drift * block.overlap - (offset + stiffness * drift))
-            move = box.prox(backend, block.beta + block.step * residuals, block.step) - block.beta
-            dv, total, overlap = X.rmatvec(move), xp.sum(move), move @ block.overlap
+            rows = block.X.rough_scores(z), block.beta, block.step, block.overlap
+            (move,), sums = backend.reduced(_block_terms, block.box, *rows, drift, offset, stiffness)
+            dv = block.X.rmatvec(move)
             dz = gain * dv
-            curvature = abs(dv @ dz + total * (stiffness * total - 2.0 * overlap)) + (
-                box.curvature(move) + TINY
+            own = sums[3] if sums.shape[0] > 3 else None
+            length, drift, offset = backend.fused(_block_step)(
+                sums[0], sums[1], sums[2], own, backend.dots(dv, dz), drift, offset, stiffness
             )
-            length = backend.fraction(box.slope(backend, block.beta, move, residuals), curvature)
             dz *= length
             z += dz
-            block.beta, drift, offset = (
-                block.beta + length * move,
-                drift + length * total,
-                offset - length * overlap,
-            )
+            block.beta = backend.plus_product(block.beta, length, move)
         self.w = z - drift * damped_mean
         self.v = centre + (self.w - centre) / gain
         self.imbalance, self.level = self.imbalance + drift, level + intercept_step * drift
+
+
+def _block_terms(backend: Backend, box: DualBox, *arrays: Array) -> Terms:
+    scores, beta, step, overlap, drift, offset, stiffness = arrays
+    residuals = box.t - scores + (drift * overlap - (offset + stiffness * drift))
+    move = box.prox(backend, beta + step * residuals, step) - beta
+    return (move,), [(move, None), (move, overlap), *box.along(backend, beta, move, residuals)]
+
+
+def _block_step(backend: Backend, *scalars: Array) -> tuple[Array, Array, Array]:
+    """The exact line search's length, and the drift and the offset that follow."""
+    total, overlap, slope, of_rows, of_columns, drift, offset, stiffness = scalars
+    curvature = backend.xp.abs(of_columns + total * (stiffness * total - 2.0 * overlap)) + TINY
+    length = backend.fraction(slope, curvature if of_rows is None else curvature + of_rows)
+    return length, drift + length * total, offset - length * overlap

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seraplot.backend.base import TINY, Array
+from seraplot.backend.base import TINY, Array, Backend, Terms
 from seraplot.backend.matrix import Matrix, spans
 from seraplot.data.partition import Partition
 from seraplot.data.source import joined
@@ -139,6 +139,15 @@ def _nearest_rows(
     return chosen, backend.read(*(xp.max(xp.take(distances[k, :], rows)) for k, rows in enumerate(chosen)))
 
 
+def _piece_terms(
+    backend: Backend, loss: Piecewise, signs: Array, f: Array, t: Array, rests: Array, weights: Array
+) -> Terms:
+    """The weight of each resting row on the piece of either sign: (2, K, n)."""
+    own = backend.floats(rests & (signs * loss.dual(backend, f, t) > 0.0))
+    own = own if weights is None else own * weights
+    return (own,), [(own, None), (own, t)]
+
+
 def _working_sets(
     partition: Partition, loss: Piecewise, scores: Array, earlier: Array, first: int, shares: list[float]
 ) -> list[tuple[Rows, float]]:
@@ -148,17 +157,15 @@ def _working_sets(
     scores, earlier = scores[own, :], None if earlier is None else earlier[own, :]
     chosen, distances = _nearest_rows(partition, loss, scores, earlier, shares)
     everyone = xp.ones_like(partition.y, dtype=xp.bool)
-    rests = backend.stack([backend.put(everyone, rows, rows < 0) for rows in chosen])
+    rests = backend.stack(
+        [backend.put(everyone, rows, xp.zeros_like(rows, dtype=xp.bool)) for rows in chosen]
+    )
+    signs = backend.asarray([[[1.0]], [[-1.0]]])
 
     def sums_by_sign(X: Matrix, rows: slice) -> tuple[Array, Array]:
-        t = partition.targets(rows)
-        duals, resting = loss.dual(backend, scores[:, rows], t), rests[:, rows]
-        weights = partition.weighted(
-            backend.floats(xp.concat([resting & (duals > 0.0), resting & (duals < 0.0)])), rows
-        )
-        return X.rmatvec(weights), backend.stack(
-            [xp.sum(weights, axis=1), backend.dots(weights, xp.concat([t, t]))]
-        )
+        of_rows = scores[:, rows], partition.targets(rows), rests[:, rows], partition.weights_at(rows)
+        (weights,), totals = backend.reduced(_piece_terms, loss, signs, *of_rows)
+        return X.rmatvec(xp.reshape(weights, (2 * count, -1))), xp.reshape(totals, (2, 2 * count))
 
     sums, totals = partition.sum_over_chunks(sums_by_sign)
     weights, target_sums = backend.to_host(totals)

@@ -13,11 +13,13 @@ from seraplot.backend.base import TINY, Array
 from seraplot.backend.matrix import Matrix
 from seraplot.objectives.losses import Loss
 from seraplot.solvers.problem import Model
-from seraplot.solvers.searches import line_search
+from seraplot.solvers.searches import MOST_TRIALS, Line, line_search
 from seraplot.solvers.streams.hessian import Inverse
 
 # A step that the rows shorten to no less than this share needs no search, and any other a rough one.
 _TRUSTED_SECANT, _FLAT_ENOUGH = 0.6, 0.25
+# A GPU takes so many trials of a search, since it does not look at them.
+_BLIND_TRIALS = 10
 # A first trial's slope promises at most this many times the rows' losses.
 _MOST_PROMISED = 3.0
 # A second round follows if the rows have this share of the curvature along the first. Keyed by whether
@@ -93,7 +95,7 @@ def implicit_move(rows: Rows, stiffness: Stiffness, pull: Array, may_refuse: boo
     stiff = second_gain + momentum * (2.0 * cross + momentum * gain)
     last = _length(rows, second_change + momentum[:, None] * change, fall, stiff)[0]
     first = length + last * momentum
-    return Model(first[:, None] * move.w, first * move.b).moved(second, last)
+    return Model(first[:, None] * move.w, first * move.b).moved(backend, second, last)
 
 
 def _length(rows: Rows, change: Array, fall: Array, stiffness: Array) -> tuple[Array, float]:
@@ -116,12 +118,17 @@ def _length(rows: Rows, change: Array, fall: Array, stiffness: Array) -> tuple[A
         most = _MOST_PROMISED * whole / (unit * fall + TINY)
         guess = np.where(share < _TRUSTED_SECANT, np.minimum(share, most), share)
 
-        def derivatives(steps: np.ndarray) -> np.ndarray:
-            """In units of the guess, with a secant for a curvature. Overshoot counts beside the stiffness."""
-            total = backend.to_host(rise(backend.asarray(steps * guess * unit))) + steps * guess * fall
-            weight = np.where(total > fall, 1 / np.clip(steps * guess, 1e-100, 1.0), 1.0)
-            return weight * np.array([total - fall, total / (steps + TINY)])
+        unit_move, unit_fall, whole_fall, guessed = (
+            backend.asarray(own) for own in (guess * unit, guess * fall, fall, guess)
+        )
 
-        share = guess * line_search(derivatives, -fall, math.inf, _FLAT_ENOUGH)
+        def derivatives(steps: Array) -> Array:
+            """In units of the guess, with a secant for a curvature. Overshoot counts beside the stiffness."""
+            total = rise(steps * unit_move) + steps * unit_fall
+            weight = backend.xp.where(total > whole_fall, 1 / backend.clip(steps * guessed, 1e-100, 1.0), 1.0)
+            return weight * backend.stack([total - whole_fall, total / (steps + TINY)])
+
+        trials = _BLIND_TRIALS if backend.accelerated else MOST_TRIALS
+        share = guess * line_search(backend, Line(derivatives, -fall), math.inf, trials, _FLAT_ENOUGH)[0]
     gains = (length := share * unit) * fall
     return backend.asarray(length), 1 - float(share @ gains + TINY) / float(gains.sum() + TINY)
