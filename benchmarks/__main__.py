@@ -15,8 +15,8 @@ SUITES = {
     "many": "many classes, labels and targets",
     "path": "PathCV beside grid searches and scikit-learn's sweeps",
     "scaling": "a memory map, and Dask workers",
-    "gpu": "the CuPy tests, then fits on a GPU",
-    "estimate": "array calls and bytes of GPU fits, counted on the CPU",
+    "gpu": "fits on a GPU beside their peers, then the CuPy tests",
+    "estimate": "launches and bytes of GPU fits, counted on the CPU",
 }
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def run(args: Namespace, report: Report) -> None:
 
 def _compare(name: str, ours: Any, X: Any, y: Any, scored: bool = True) -> list[Any]:
     (own, mine), (peer, theirs) = (timed(lambda m=m: clone(m).fit(X, y)) for m in (ours, sklearn_twin(ours)))
-    best = optimum(ours, X, y, mine, theirs) if scored else None
+    best = optimum(ours, X, y) if scored else None
     excesses = [f"{objective(ours, X, y, model) / best - 1:.0e}" if best else "" for model in (mine, theirs)]
     shape = f"{X.shape[0]:,}×{X.shape[1]:,}{' sparse' * hasattr(X, 'nnz')}"
     return [name, shape, seconds(own), excesses[0], seconds(peer), excesses[1], ratio(peer / own)]

@@ -1,20 +1,31 @@
-"""Default fits beside scikit-learn's defaults with the same loss."""
+"""Default fits beside scikit-learn's defaults with the same loss, and beside its fastest solver."""
 
+import math
 import statistics
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import scipy.sparse
+from sklearn.preprocessing import MaxAbsScaler, StandardScaler
+
 import seraplot as sp
 from benchmarks import problems
 from benchmarks.measure import Report, objective, ratio, seconds, timed
-from benchmarks.peers import optimum, sklearn_twin
+from benchmarks.peers import optimum, rivals, sklearn_twin
+
+# A rival has arrived this near the optimum. It gets no slower setting after a fit of so many seconds.
+_NEAR, _PATIENCE = 0.01, 2.0
+# Columns with larger entries are scaled for scikit-learn.
+_LARGEST = 10
 
 
 def run(args: Namespace, report: Report) -> None:
     loaders = problems.built_in(args.scale) | dict(problems.from_folder(args.data) if args.data else ())
-    ratios: dict[str, dict[str, float]] = {"SVM": {}, "SGD": {}}
+    defaults: dict[str, dict[str, float]] = {"SVM": {}, "SGD": {}}
+    fastest: dict[str, dict[str, float]] = {"SVM": {}, "SGD": {}}
 
     def rows() -> Iterator[list[Any]]:
         for name, load in loaders.items():
@@ -24,29 +35,61 @@ def run(args: Namespace, report: Report) -> None:
                 if problems.has_classes(y)
                 else (sp.LinearSVR, sp.SGDRegressor)
             )
-            for family, kind in zip(ratios, kinds, strict=True):
-                ours = kind(device="cpu")
-                (own, _), (peer, fitted) = (
-                    timed(lambda m=m, X=X, y=y: m.fit(X, y)) for m in (ours, sklearn_twin(ours))
-                )
-                best, ratios[family][name] = optimum(ours, X, y, ours, fitted), peer / own
-                excesses = [f"{objective(ours, X, y, model) / best - 1:.0e}" for model in (ours, fitted)]
+            for family, kind in zip(defaults, kinds, strict=True):
+                own, ours = timed(lambda k=kind, X=X, y=y: k(device="cpu").fit(X, y))
+                race = _Race(ours, X, y)
+                peer, excess = race.result(sklearn_twin(ours))
+                defaults[family][name], (best, winner) = peer / own, race.fastest()
+                fastest[family] |= {name: best / own} if winner else {}
                 yield [
-                    name,
+                    name + ", scaled" * bool(race.scaling),
                     kind.__name__,
                     seconds(own),
-                    excesses[0],
-                    seconds(peer),
-                    excesses[1],
+                    f"{ours.dual_gap_:.0e}",
                     ratio(peer / own),
+                    f"{excess:.0e}",
+                    f"{ratio(best / own)} {winner}" if winner else "none arrives",
                 ]
 
-    report.table(["Data", "Model", "seraplot", "excess", "scikit-learn", "excess", "Speed-up"], rows())
-    for family, own in ratios.items():
-        mean, worst = ratio(statistics.geometric_mean(own.values())), ratio(min(own.values()))
-        report.line(f"\n{family}: geometric mean {mean}, worst {worst}")
+    report.table(
+        ["Data", "Model", "seraplot", "proven gap", "Default", "its excess", "Fastest to 1%"], rows()
+    )
+    for title, ratios in (("default", defaults), ("fastest", fastest)):
+        for family, own in ratios.items():
+            mean, worst = ratio(statistics.geometric_mean(own.values())), ratio(min(own.values()))
+            report.line(f"\n{family} beside the {title}: geometric mean {mean}, worst {worst}")
     if args.chart:
-        _draw(ratios, args.chart)
+        _draw(defaults, args.chart)
+
+
+class _Race:
+    """scikit-learn's side. Behind a scaler, it is timed with it and judged on the scaled problem."""
+
+    def __init__(self, ours: Any, X: Any, y: np.ndarray) -> None:
+        self.ours, self.X, self.y, self.scaling = ours, X, y, 0.0
+        if abs(X).max() > _LARGEST:
+            scaler = MaxAbsScaler() if scipy.sparse.issparse(X) else StandardScaler()
+            self.scaling, self.X = timed(lambda: scaler.fit_transform(X))
+        self.best = optimum(ours, self.X, y)
+
+    def result(self, peer: Any, budget: float = 0.5) -> tuple[float, float]:
+        """Its seconds and its excess."""
+        elapsed, fitted = timed(lambda: peer.fit(self.X, self.y), budget)
+        return elapsed + self.scaling, objective(self.ours, self.X, self.y, fitted) / self.best - 1
+
+    def fastest(self) -> tuple[float, str]:
+        least, winner = math.inf, ""
+        for ladder in rivals(self.ours, self.X):
+            for peer in ladder:
+                try:
+                    elapsed, excess = self.result(peer, 0.02)
+                except ValueError:  # its SGD overflowed
+                    break
+                if excess <= _NEAR and elapsed < least:
+                    least, winner = elapsed, type(peer).__name__
+                if elapsed >= min(least, _PATIENCE):
+                    break
+        return least, winner
 
 
 def _draw(ratios: dict[str, dict[str, float]], path: Path) -> None:

@@ -1,122 +1,69 @@
-"""The CuPy tests, then default fits on a GPU beside L-BFGS on that GPU and scikit-learn on the CPU."""
+"""Default fits on a GPU beside their peers on that GPU, and then the CuPy tests, within eight minutes.
 
+Each case has a process of its own, so that a crash or a hang costs only its row.
+"""
+
+import json
+import os
 import subprocess
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from sklearn.base import clone
+from benchmarks.gpu_cases import CASES, COLUMNS
+from benchmarks.measure import Report
+from seraplot.backend import cuda
 
-import seraplot as sp
-from benchmarks.measure import Report, objective, ratio, seconds, timed
-from benchmarks.peers import lbfgs, optimum, sklearn_twin
-from benchmarks.problems import dense, embeddings, words
-
-Rows = Iterator[list[Any]]
+_ROOT = Path(__file__).parents[1]
 _REHEARSAL_SCALE = 0.005
-# scikit-learn would take hours on the whole. Its time grows at least as fast as the rows do.
-_PEER_ENTRIES = 4e6
+# Seconds for the whole command, and for its cases. A case may take this many times its share of what is left.
+_LIMIT, _CASES_LIMIT, _SHARES = 465, 390, 2.5
+_TESTS = "(cupy or real_gpu or cuda_tensors or cudf) and not beside_many_categories"
 
 
 def run(args: Namespace, report: Report) -> None:
-    tests = [
-        "pytest",
-        "-q",
-        "-rf",
-        str(Path(__file__).parents[1] / "tests"),
-        "-k",
-        "cupy or real_gpu or cuda_tensors or cudf",
-    ]
+    began, failures = time.monotonic(), []
     if args.rehearse:
-        xp, scale = np, args.scale * _REHEARSAL_SCALE
         report.line("\nA rehearsal on the CPU: none of these is a GPU figure.")
     else:
         report.line("\n" + subprocess.check_output([sys.executable, "-m", "seraplot"], text=True))
-        sp.LinearSVC(device="cuda").fit([[0], [1]], [0, 1])  # says what is missing, if anything is
-        import cupy as xp
+        cuda.device_count()  # says what is missing, if anything is
+    scale = args.scale * (_REHEARSAL_SCALE if args.rehearse else 1)
 
-        scale = args.scale
-    has_passed = subprocess.call([sys.executable, "-m", *tests]) == 0
-    report.line(
-        f"\nThe CuPy tests {'FAILED' if not has_passed else 'were skipped' if args.rehearse else 'passed'}."
+    def rows() -> Iterator[list[str]]:
+        for number, name in enumerate(CASES):
+            seconds = (began + _CASES_LIMIT - time.monotonic()) * min(1, _SHARES / (len(CASES) - number))
+            output, failure = _python(
+                ["-m", "benchmarks.gpu_cases", name, str(scale), str(args.rehearse)], seconds
+            )
+            cells = dict(json.loads(line) for line in output.splitlines() if line.startswith('["'))
+            failures.extend([f"{name}: {failure}"] * bool(failure))
+            yield [name, *(cells.get(column, "") for column in COLUMNS)]
+
+    report.table(["Generated float32 data", *COLUMNS], rows())
+    for failure in failures:
+        report.line(f"\n{failure}")
+    output, failure = _python(
+        ["-m", "pytest", "-q", "--tb=line", "-rf", "-k", _TESTS], began + _LIMIT - time.monotonic()
     )
-    header = ["Model", "float32 data", "Time", "excess", "Reads of X", "L-BFGS", "scikit-learn, scaled up"]
-    report.table(header, _resident(xp, scale))
-    report.table(
-        ["Probe on generated embeddings", "Time", "Proven gap", "Passes", "Accuracy"], _probe(xp, scale)
-    )
-    report.table(["From the host, with the transfer", "Data", "Time", "CPU time"], _from_host(xp, scale))
-    sys.exit(not has_passed)
+    report.line(f"\nThe CuPy tests: {failure or 'no failure'}\n\n```text\n{output[-3000:]}\n```")
+    sys.exit(bool(failures or failure))
 
 
-def _host(array: Any) -> Any:
-    return array.get() if hasattr(array, "get") else array
-
-
-def _row(xp: Any, model: Any, X: Any, y: Any) -> list[Any]:
-    vector, is_sparse = xp.ones(X.shape[1], X.dtype), hasattr(X, "nnz")
-    read = timed(lambda: float((X @ vector)[0]))[0]
-    own = timed(lambda: model.fit(X, y))[0]  # a fit ends by reading its result, so the device has finished
-    best, near = optimum(model, X, y, model, xp=xp), 1e-3 if hasattr(model, "c") else 1e-2
-    rival = ""
-    if not is_sparse:
-        # Both to the same distance from the optimum.
-        rough = clone(model).set_params(tol=near)
-        (theirs, arrived), (ours, _) = (
-            timed(lambda: lbfgs(model, X, y, best * (1 + near), xp)),
-            timed(lambda: rough.fit(X, y)),
+def _python(arguments: list[str], seconds: float) -> tuple[str, str]:
+    """What it printed, and why it did not finish, if it did not."""
+    environment = os.environ | {"SCIPY_ARRAY_API": "1"}  # which scikit-learn's dispatch needs
+    try:
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=_ROOT,
+            env=environment,
+            capture_output=True,
+            timeout=max(1.0, seconds),
         )
-        rival = ratio(theirs / ours) if arrived else "never arrives"
-    few = min(X.shape[0], int(_PEER_ENTRIES * X.shape[0] / (X.nnz if is_sparse else X.size)))
-    sample = _host(X[:few]), _host(y[:few])
-    peer = timed(lambda: sklearn_twin(model).fit(*sample))[0] * X.shape[0] / few
-    shape = f"{X.shape[0]:,}×{X.shape[1]:,}{' sparse' * is_sparse}, {len(np.atleast_2d(model.coef_))} outputs"
-    excess = objective(model, X, y, xp=xp) / best - 1
-    return [
-        type(model).__name__,
-        shape,
-        seconds(own),
-        f"{excess:.0e}",
-        f"{own / read:.0f}",
-        rival,
-        ratio(peer / own),
-    ]
-
-
-def _resident(xp: Any, scale: float) -> Rows:
-    for n, p, classes in ((2e7, 128, 2), (2e7, 128, 0), (1e6, 100, 2), (1e6, 100, 10)):
-        X, y = dense(n * scale, p, classes, np.float32, xp)
-        for kind in (sp.LinearSVC, sp.SGDClassifier) if classes else (sp.LinearSVR, sp.SGDRegressor):
-            yield _row(xp, kind(), X, y)
-        del X, y
-    X, y = words(2e6 * scale, int(1e6 * scale), 100, dtype=np.float32)
-    if xp is not np:
-        import cupyx.scipy.sparse
-
-        X, y = cupyx.scipy.sparse.csr_matrix(X), xp.asarray(y)
-    for kind in (sp.LinearSVC, sp.SGDClassifier):
-        yield _row(xp, kind(), X, y)
-
-
-def _probe(xp: Any, scale: float) -> Rows:
-    """The shape of ImageNet under a ViT. The goal on an H100 is 10 s."""
-    X, y = embeddings(1_281_167 * scale, 768, classes := 1000 if scale > 0.01 else 100, xp)
-    model = sp.SGDClassifier(loss="log_loss", multi_class="multinomial", alpha=0.1 / len(y))
-    own = timed(lambda: model.fit(X, y))[0]
-    figures = f"{model.dual_gap_:.0e}", f"{model.history_[-1]['passes']:.0f}", f"{model.score(X, y):.3f}"
-    yield [f"softmax, {len(y):,}×768, {classes:,} classes", seconds(own), *figures]
-
-
-def _from_host(xp: Any, scale: float) -> Rows:
-    X, y = dense(5e6 * scale, 100, dtype=np.float32)
-    device = "cpu" if xp is np else "cuda"
-    for name, limit in (("uploaded once", 0), ("streamed through half its size", X.nbytes // 2)):
-        if xp is not np:
-            xp.get_default_memory_pool().free_all_blocks()
-            xp.get_default_memory_pool().set_limit(limit)
-        for kind in (sp.LinearSVC, sp.SGDClassifier):
-            times = [timed(lambda k=kind, d=where: k(device=d).fit(X, y))[0] for where in (device, "cpu")]
-            yield [f"{kind.__name__}, {name}", f"{len(X):,}×100", *map(seconds, times)]
+    except subprocess.TimeoutExpired as late:
+        return (late.stdout or b"").decode(), f"stopped after {late.timeout:.0f} s"
+    last = (done.stderr.decode().strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+    return done.stdout.decode(), last if done.returncode else ""

@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -15,8 +18,10 @@ import seraplot as sp
 from benchmarks.measure import Report, peak_bytes, ratio, seconds, timed
 from benchmarks.peers import sklearn_twin
 from benchmarks.problems import dense, words
+from seraplot import sklearn as door
 
 KINDS = (sp.LinearSVC, sp.SGDClassifier)
+_WAYS = ("seraplot.sklearn", "frame", "tensor", "memory map")
 Rows = Iterator[list[Any]]
 
 
@@ -26,6 +31,7 @@ def run(args: Namespace, report: Report) -> None:
     report.table(["Memory on top of X", *names], _memory(args.scale))
     report.table(["Ten times the", *(f"{name}: time, memory" for name in names)], _growth(args.scale))
     report.table(["Time over that of a C-ordered float64 array", *names], _forms(args.scale))
+    report.table(["Time over that of arrays and the native class", "Rows", *_WAYS], _ways(args.scale))
 
 
 def _fit_time(kind: type, X: Any, y: Any, **arguments: Any) -> float:
@@ -98,3 +104,29 @@ def _forms(scale: float) -> Rows:
     finally:
         for spinner in spinners:
             spinner.kill()
+
+
+def _ways(scale: float) -> Rows:
+    softmax = {"loss": "log_loss", "multi_class": "multinomial", "tol": 1e-5}
+    for n in (200, int(2e5 * scale)):
+        for name, classes, native, translated in (
+            ("squared hinge", 2, sp.LinearSVC(loss="squared_hinge"), door.LinearSVC()),
+            ("softmax", 10, sp.SGDClassifier(alpha=1 / n, **softmax), door.LogisticRegression()),
+            ("squared error", 0, sp.SGDRegressor(), door.SGDRegressor()),
+            ("PathCV", 2, sp.PathCV(sp.SGDClassifier("log_loss"), [1e-2, 1e-3, 1e-4]), None),
+        ):
+            X, y = dense(n, 50, classes)
+            with tempfile.TemporaryDirectory() as folder:
+                np.save(path := f"{folder}/X.npy", X)
+                tensor = import_module("torch").tensor(X) if find_spec("torch") else None
+                ways = (
+                    (native, X),
+                    (translated, X),
+                    (native, pd.DataFrame(X).add_prefix("x")),
+                    (native, tensor),
+                )
+                base, *times = (
+                    0 if model is None or rows is None else timed(lambda m=model, X=rows, y=y: m.fit(X, y))[0]
+                    for model, rows in (*ways, (native, np.load(path, mmap_mode="r")))
+                )
+            yield [name, f"{n:,}", *(ratio(time / base) if time else "" for time in times)]

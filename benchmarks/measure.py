@@ -19,6 +19,7 @@ LOSSES: dict[str, Callable[..., Any]] = {
     "squared_error": lambda xp, f, t: (t - f) ** 2 / 2,
     "epsilon_insensitive": lambda xp, f, t: xp.maximum(abs(t - f) - 0.1, 0),
 }
+REGRESSION_LOSSES = ("squared_error", "epsilon_insensitive")
 
 
 def timed(work: Callable[[], Any], budget: float = 0.5) -> tuple[float, Any]:
@@ -40,23 +41,36 @@ def peak_bytes(work: Callable[[], Any]) -> int:
         tracemalloc.stop()
 
 
-def targets(xp: Any, loss: str, y: Any) -> Any:
+def targets(xp: Any, y: Any, classes: Any) -> Any:
     """One column for each output."""
-    if loss in ("squared_error", "epsilon_insensitive"):
-        return y[:, None]
-    classes = xp.unique(y)
-    return xp.where(y[:, None] == classes[int(len(classes) == 2) :], 1.0, -1.0)
+    return (
+        y[:, None]
+        if classes is None
+        else xp.where(y[:, None] == classes[int(len(classes) == 2) :], 1.0, -1.0)
+    )
+
+
+def is_softmax(ours: Any, t: Any) -> bool:
+    return getattr(ours, "multi_class", None) == "multinomial" and t.shape[1] > 1
+
+
+def losses(xp: Any, ours: Any, f: Any, t: Any) -> Any:
+    if not is_softmax(ours, t):
+        return LOSSES[ours.loss](xp, f, t)
+    f = f - f.max(axis=1, keepdims=True)
+    return xp.log(xp.exp(f).sum(axis=1)) - (f * (t > 0)).sum(axis=1)
 
 
 def objective(ours: Any, X: Any, y: Any, fitted: Any = None, xp: Any = np) -> float:
     """The objective that `ours` minimises, at its own coefficients or those of `fitted`."""
     fitted = ours if fitted is None else fitted
-    w, b = xp.asarray(np.atleast_2d(fitted.coef_)), xp.asarray(np.ravel(fitted.intercept_))
-    scores = (X @ w.T.astype(X.dtype)).astype(float) + b
-    loss, square = (
-        float(LOSSES[ours.loss](xp, scores, targets(xp, ours.loss, y)).sum()),
-        float((w * w).sum()) / 2,
-    )
+    w, b = xp.atleast_2d(xp.asarray(fitted.coef_)), xp.asarray(fitted.intercept_).ravel()
+    loss, square, step = 0.0, float((w * w).sum()) / 2, max(1, 2**26 // len(w))
+    classes = None if ours.loss in REGRESSION_LOSSES else xp.unique(y)
+    for start in range(0, len(y), step):  # so that the scores of many classes fit
+        rows = X if step >= len(y) else X[start : start + step]
+        scores = (rows @ w.T.astype(X.dtype)).astype(float) + b
+        loss += float(losses(xp, ours, scores, targets(xp, y[start : start + step], classes)).sum())
     if hasattr(ours, "c"):
         return square + ours.c * loss
     return loss / len(y) + ours.alpha * (float(abs(w).sum()) if ours.penalty == "l1" else square)

@@ -34,7 +34,7 @@ def run(args: Namespace, report: Report) -> None:
         "Best score: ours, theirs",
     ]
     report.table(header, _times(args.scale))
-    report.table(["Array calls on a GPU, counted", "One fit", "The sweep", "Ratio"], _calls(args.scale))
+    report.table(["Launches on a GPU, counted", "One fit", "The sweep", "Ratio"], _calls(args.scale))
 
 
 def _values(name: str, y: np.ndarray) -> np.ndarray:

@@ -1,14 +1,15 @@
 """Other solvers, set to the objective of a seraplot model."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import scipy.optimize
 from sklearn import linear_model, svm
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 
-from benchmarks.measure import LOSSES, objective, targets
+from benchmarks.measure import REGRESSION_LOSSES, is_softmax, losses, objective, targets
 
 _SLOPES = {
     "hinge": lambda xp, f, t: -t * (t * f < 1),
@@ -16,6 +17,11 @@ _SLOPES = {
     "squared_error": lambda xp, f, t: f - t,
     "epsilon_insensitive": lambda xp, f, t: xp.sign(f - t) * (abs(f - t) > 0.1),
 }
+
+
+def _softmax_slopes(xp: Any, f: Any, t: Any) -> Any:
+    powers = xp.exp(f - f.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True) - (t > 0)
 
 
 def sklearn_twin(ours: Any, n_rows: int = 0, **settings: Any) -> Any:
@@ -35,10 +41,34 @@ def sklearn_twin(ours: Any, n_rows: int = 0, **settings: Any) -> Any:
     return kind(random_state=0, **shared, **settings)
 
 
-def optimum(ours: Any, X: Any, y: Any, *others: Any, xp: Any = np) -> float:
-    """The least objective among a much tighter fit and the other fitted models."""
+def optimum(ours: Any, X: Any, y: Any, xp: Any = np) -> float:
+    """A proven lower bound, from the gap of a much tighter fit."""
     tight = clone(ours).set_params(tol=1e-6, **({"early_stopping": False} if hasattr(ours, "alpha") else {}))
-    return min(objective(ours, X, y, fitted, xp) for fitted in (tight.fit(X, y), *others))
+    return objective(ours, X, y, tight.fit(X, y), xp) * (1 - tight.dual_gap_)
+
+
+def rivals(ours: Any, X: Any) -> list[list[Any]]:
+    """scikit-learn's solvers of the same objective, each with its settings from the quickest up."""
+    n_rows, classifies = X.shape[0], is_classifier(ours)
+    alpha = 1 / (ours.c * n_rows) if hasattr(ours, "c") else ours.alpha
+    problem = {"loss": ours.loss, "random_state": 0} | ({} if classifies else {"epsilon": ours.epsilon})
+    if ours.loss == "squared_error":
+        ladders = [[linear_model.Ridge(alpha * n_rows, tol=tol) for tol in (1e-1, 1e-2, 1e-3, 1e-4)]]
+    else:
+        kind = functools.partial(
+            svm.LinearSVC if classifies else svm.LinearSVR, C=1 / (alpha * n_rows), **problem
+        )
+        ladders = [
+            [kind(tol=tol, max_iter=most) for tol, most in ((1, 30), (0.3, 300), (0.1, 3000), (0.01, 30_000))]
+        ]
+    kind = functools.partial(
+        linear_model.SGDClassifier if classifies else linear_model.SGDRegressor,
+        alpha=alpha,
+        tol=None,
+        **problem,
+    )
+    rules = [{}, *({"average": True, "learning_rate": "constant", "eta0": 10.0**-k} for k in range(4))]
+    return ladders + [[kind(max_iter=epochs, **rule) for epochs in (1, 2, 4, 8, 16, 32)] for rule in rules]
 
 
 def lbfgs(ours: Any, X: Any, y: Any, goal: float, xp: Any) -> Any:
@@ -46,7 +76,10 @@ def lbfgs(ours: Any, X: Any, y: Any, goal: float, xp: Any) -> Any:
 
     Products and losses run in `xp` in the type of X. The model-sized recursion runs on the host.
     """
-    t, p = targets(xp, ours.loss, y).astype(X.dtype), X.shape[1]
+    t, p = (
+        targets(xp, y, None if ours.loss in REGRESSION_LOSSES else xp.unique(y)).astype(X.dtype),
+        X.shape[1],
+    )
     cost, l2 = (ours.c, 1.0) if hasattr(ours, "c") else (1 / len(y), ours.alpha)
     unit = cost * len(y)
 
@@ -54,8 +87,8 @@ def lbfgs(ours: Any, X: Any, y: Any, goal: float, xp: Any) -> Any:
         x = x.reshape(p + 1, -1)
         model = xp.asarray(x, dtype=X.dtype)
         f = X @ model[:p] + model[p]
-        slopes = _SLOPES[ours.loss](xp, f, t)
-        loss = LOSSES[ours.loss](xp, f, t).sum(dtype=float)
+        slopes = (_softmax_slopes if is_softmax(ours, t) else _SLOPES[ours.loss])(xp, f, t)
+        loss = losses(xp, ours, f, t).sum(dtype=float)
         sums = xp.concatenate([(X.T @ slopes).ravel(), slopes.sum(axis=0), loss[None]])
         sums = cost * (sums if xp is np else sums.get())
         sums[: x[:p].size] += l2 * x[:p].ravel()

@@ -1,4 +1,7 @@
-"""Train all four models with default settings on raw data, beside scikit-learn's with the same loss."""
+"""Train all four models with default settings on raw data, beside scikit-learn's with the same loss.
+
+Then fit a softmax on 100 generated classes, and sweep the regularisation.
+"""
 
 import argparse
 import time
@@ -8,8 +11,10 @@ from typing import Any
 
 import numpy as np
 from sklearn import datasets, linear_model, svm
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 
 import seraplot as sp
 
@@ -22,14 +27,26 @@ REGRESSORS = [
     (sp.SGDRegressor(), linear_model.SGDRegressor(random_state=0)),
 ]
 MOST_CLASSES = 100
+STRENGTHS = np.logspace(-3, 1, 10)
 ROW = "{:16}{:15}{:10}{:>9}{:>11}  {:8}{:>13}{:>11}"
 
 
 def bundled() -> list[tuple[str, Any, Any, list[Any]]]:
+    X, y = datasets.make_blobs(8000, 128, centers=100, cluster_std=20, random_state=0)
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    digits, labels = datasets.load_digits(return_X_y=True)
+    # alpha is 1 / (C n), where a fit has three quarters of the rows, and a fold four fifths of those.
+    softmax = sp.SGDClassifier("log_loss", multi_class="multinomial", alpha=1 / (10 * 0.75 * len(y)))
+    alphas = 1 / (STRENGTHS * 0.6 * len(labels))
+    search = linear_model.LogisticRegressionCV(
+        Cs=STRENGTHS, l1_ratios=(0,), scoring="accuracy", use_legacy_attributes=False
+    )
     return [
         ("breast cancer", *datasets.load_breast_cancer(return_X_y=True), CLASSIFIERS),
         ("digits", *datasets.load_digits(return_X_y=True), CLASSIFIERS),
         ("diabetes", *datasets.load_diabetes(return_X_y=True, scaled=False), REGRESSORS),
+        ("100 blobs", X, y, [(softmax, linear_model.LogisticRegression(C=10))]),
+        ("digits, sweep", digits / 16, labels, [(sp.PathCV(clone(softmax), alphas), search)]),
     ]
 
 
@@ -57,10 +74,12 @@ def compare(jobs: list[tuple[str, Any, Any, list[Any]]]) -> None:
         split = train_test_split(X, y, test_size=0.25, random_state=0)
         for ours, theirs in pairs:
             own = trial(ours, *split)
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            # On data this small, scikit-learn's solvers are quickest with one BLAS thread.
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning), threadpool_limits(1):
                 peer = trial(theirs, *split)
             metric = "accuracy" if hasattr(ours, "classes_") else "R2"
-            print(ROW.format(name, type(ours).__name__, metric, *own, ours.device_, *peer), flush=True)
+            device = getattr(ours, "best_estimator_", ours).device_
+            print(ROW.format(name, type(ours).__name__, metric, *own, device, *peer), flush=True)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,11 @@ def _cholesky(matrix: np.ndarray) -> np.ndarray:
 
 
 def _total(values: np.ndarray) -> Array:
-    return [np.count_nonzero(row) for row in values] if values.dtype == bool else np.add.reduce(values, -1)
+    if values.dtype == bool:
+        return [np.count_nonzero(row) for row in values]
+    # BLAS is the quicker for several rows, and by far where they are strided.
+    is_one = values.size == values.shape[-1]
+    return np.add.reduce(values, -1) if is_one else values @ np.ones(values.shape[-1], values.dtype)
 
 
 class _Active:
@@ -168,7 +172,7 @@ class NumpyBackend(Backend):
         return reduce(values, axis=(0, 2))[:, None]
 
     def dots(self, first: Array, second: Array) -> Array:
-        if first.ndim == 1 == second.ndim:
+        if second.ndim == 1 and first.dtype == second.dtype:
             return first @ second
         if first.flags.c_contiguous and second.flags.c_contiguous:
             return np.vecdot(first, second)

@@ -13,7 +13,6 @@ from typing import Any
 
 import array_api_compat.cupy
 import cupy
-import cupy.cublas
 import numpy as np
 
 from seraplot.backend import arguments
@@ -63,13 +62,19 @@ def namespace() -> Any:
     return SimpleNamespace(**vars(array_api_compat.cupy) | own | {"sum": _sum, "mean": _mean})
 
 
+def _blas_dot(first: Array, second: Array) -> Array:
+    from cupy import cublas  # which loads the library
+
+    return cublas.dot(first, second)
+
+
 def dots(first: Array, second: Array) -> Array:
     length, shape = first.shape[-1], np.broadcast_shapes(first.shape, second.shape)
     is_alike = first.dtype == second.dtype and first.dtype in _FLOATS
     if is_alike and length <= SHORT_SUM and (math.prod(shape) > length or not length):
         return _dot_kernel(first, second, axis=-1)
     if is_alike and math.prod(shape) == length <= _LONGEST_DOT:
-        return cupy.cublas.dot(first.ravel(), second.ravel()).reshape(shape[:-1])
+        return _blas_dot(first.ravel(), second.ravel()).reshape(shape[:-1])
     return _sum(first * second, -1)
 
 
@@ -79,7 +84,7 @@ def square_sums(matrix: Array, axis: int | None) -> Array:
         return _dot_kernel(matrix, matrix, axis=axis)
     flat = matrix.ravel("C" if matrix.flags.c_contiguous else "F")
     pieces = (flat[start : start + _LONGEST_DOT] for start in range(0, flat.size, _LONGEST_DOT))
-    return functools.reduce(cupy.add, (cupy.cublas.dot(piece, piece) for piece in pieces))
+    return functools.reduce(cupy.add, (_blas_dot(piece, piece) for piece in pieces))
 
 
 def stack(arrays: Any) -> Array:

@@ -17,6 +17,9 @@ from seraplot.backend.interchange import locate
 from seraplot.backend.matrix import Csr, Dense, Matrix
 from seraplot.backend.stored import RUN_ENTRIES, Stored, is_store
 
+# A memory map of so few entries is as good as in memory.
+_SMALL_MAP = 2**16
+
 
 @dataclass(frozen=True)
 class Features:
@@ -55,7 +58,7 @@ def read_features(X: Any) -> Features:
             with backend.active():
                 matrix = matrix.astype(np.float64)
         return Features(matrix, is_single, False, located.give_back)
-    on_disk = backend is CPU and _is_mapped(array)
+    on_disk = backend is CPU and _is_mapped(array) and array.size > _SMALL_MAP
     if backend is CPU and not (on_disk or array.flags.forc or _suits_blas(array)):
         array = np.ascontiguousarray(array)
     return Features(Dense(array, backend), is_single, on_disk, located.give_back)

@@ -1,6 +1,5 @@
 """The principal axes of the rows: one preconditioner for all outputs, each scaled by its own curvature."""
 
-# The axes may cost as much as this many passes for all outputs, where one of size r takes 10 r³ operations.
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from seraplot.solvers import moments
 from seraplot.solvers.moments import Request
 from seraplot.solvers.problem import EPS, Problem
 
+# The axes may cost as much as this many passes for all outputs, where one of size r takes 10 r³ operations.
 _AFFORDABLE_PASSES = 10
 _FEW_AXES, _MOST_AXES = 128, 4096
 # With fewer rows than this for each column, all the axes would cost a trial as much as its pass does.
@@ -35,25 +35,30 @@ class Basis:
         axes = None if self.axes is None else backend.xp.astype(self.axes, dtype, copy=False)
         return Basis(axes, backend.xp.astype(self.variances, dtype, copy=False), self.rest)
 
-    def solve(self, right: Array, weight: Array, ridge: float) -> Array:
+    def solve(self, backend: Backend, right: Array, weight: Array, ridge: float) -> Array:
         """With `weight · covariance + ridge` for each output, where weight is (K, 1)."""
-        along, gains, across = self._parts(right, weight, ridge)
-        solution = along * gains if self.axes is None else (along * gains) @ self.axes.T
+        _, solution, across = self._parts(backend, right, weight, ridge)
+        solution = solution if self.axes is None else solution @ self.axes.T
         return solution if across is None else solution + across * right
 
     def size(self, backend: Backend, right: Array, weight: Array, ridge: float) -> Array:
         """The product (K,) of `right` with its own solution."""
-        along, gains, across = self._parts(right, weight, ridge)
-        size = backend.dots(along * gains, along)
+        along, solution, across = self._parts(backend, right, weight, ridge)
+        size = backend.dots(solution, along)
         return size if across is None else size + across[:, 0] * backend.dots(right, right)
 
-    def _parts(self, right: Array, weight: Array, ridge: float) -> tuple[Array, Array, Array]:
-        along, gains = (
-            right if self.axes is None else right @ self.axes,
-            1.0 / (weight * self.variances + ridge),
-        )
+    def _parts(
+        self, backend: Backend, right: Array, weight: Array, ridge: float
+    ) -> tuple[Array, Array, Array]:
+        """The right side and its solution along the axes, beyond the gain that holds across them too."""
+        along = right if self.axes is None else right @ self.axes
         across = None if self.rest is None else 1.0 / (weight * self.rest + ridge)
-        return along, gains if across is None else gains - across, across
+        return along, backend.fused(_solved)(along, weight, self.variances, ridge, across), across
+
+
+def _solved(_: Backend, along: Array, weight: Array, variances: Array, ridge: float, across: Array) -> Array:
+    gains = 1.0 / (weight * variances + ridge)
+    return along * (gains if across is None else gains - across)
 
 
 def principal_axes(problem: Problem) -> Basis:

@@ -146,6 +146,8 @@ class _Traits:
         self.suits_sweeps = (
             has_dual and (self.is_sharp or has_few_rows) and self._is_wide and 2 * times.sweeps < interior
         )
+        # A sweep takes a GPU more calls than a Newton step does.
+        self.suits_sweeps &= not (data.accelerated and suits_full_hessian(data, problem.penalty))
         self.most_swept_passes = interior / times.swept_pass
         rival = min(interior, newton, 1.5 * times.sweeps if self.suits_sweeps else math.inf)
         self.most_gradient_steps = rival / times.gradient_step
@@ -203,7 +205,7 @@ class _Traits:
         # On many rows an epoch saves passes, and then a few Hessians cost less than the trials that remain.
         is_light_l1 = not penalty.is_smooth and (self.is_wide_l1 or data.stored <= _LIGHT_ENTRIES)
         has_dear_steps = not is_sgd if has_many_rows else data.n_columns > _NEWTON_COLUMNS
-        has_dear_steps &= penalty.is_ridge and data.is_resident and not (data.is_sparse or self.suits_sweeps)
+        has_dear_steps &= penalty.is_ridge and not (data.is_remote or data.is_sparse or self.suits_sweeps)
         self.suits_quasi_newton = (
             (self._has_many or (role in (Role.WHOLE, Role.COLUMN_SET) and (is_light_l1 or has_dear_steps)))
             and not (problem.loss.has_kinks or self.suits_normal_equations)

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
+from seraplot.backend.matrix import summed
 from seraplot.data.conditioning import MAX_MAGNITUDE
 from seraplot.estimators import checkpointing
 from seraplot.estimators.fitting import Fit
@@ -176,7 +177,7 @@ class Sweep:
         """The coefficients, or those first to be large, as the mean over the folds with every class."""
         backend, shape = self.data.backend, (self.data.n_outputs, self.data.n_columns)
         whole = [own.model.w for own in solutions if tuple(own.model.w.shape) == shape]
-        w = backend.to_host(sum(whole) / len(whole)).ravel() if whole else np.zeros(shape).ravel()
+        w = backend.to_host(summed(whole)).ravel() / len(whole) if whole else np.zeros(shape).ravel()
         if self.path.places is None and (w.any() or w.size <= _FOLLOWED):
             kept = np.sort(np.argsort(-abs(w), kind="stable")[:_FOLLOWED])
             outputs, columns = np.divmod(kept, shape[1])

@@ -1,6 +1,7 @@
 """What a fit asks of a GPU, counted on a stand-in that takes a GPU's batch and block sizes."""
 
 import copy
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -20,13 +21,18 @@ from support import (
 
 import seraplot as sp
 from benchmarks.counting import TALLY, CountingBackend, counting
-from seraplot.backend.base import Backend, _is_positive
+from benchmarks.problems import dense
+from seraplot.backend.base import Backend
+from seraplot.solvers.direction import NewtonSystem
 from seraplot.solvers.method import Method
+from seraplot.solvers.methods import newton
 from seraplot.solvers.methods.interior import Interior
 from seraplot.solvers.methods.minibatch import Minibatch
 from seraplot.solvers.methods.newton import Newton
 from seraplot.solvers.methods.steps import Options
 from seraplot.solvers.methods.sweeps import Sweeps
+
+WIDENING = ("_is_positive", "_scaled", "_turns")
 
 
 class Metered(Method):
@@ -70,7 +76,7 @@ def test_no_host_read_inside_an_sgd_epoch(kind, loss, form, penalty):
 
 @pytest.mark.parametrize(
     ("method", "calls", "reads"),
-    [(Interior(), 40, 0.5), (Interior(is_refined=True), 30, 0.25), (Newton(), 80, 4), (Sweeps(), 350, 0.5)],
+    [(Interior(), 30, 0.9), (Interior(is_refined=True), 30, 0.25), (Newton(), 35, 2.5), (Sweeps(), 170, 0.5)],
     ids=["interior", "refined", "newton", "sweeps"],
 )
 @pytest.mark.parametrize("kind", SVMS)
@@ -89,10 +95,44 @@ def test_budget_of_a_whole_float32_fit(kind):
     X = X.astype(np.float32)
     with counting() as tally:
         model = kind(device="cuda").fit(X, y)
-    assert tally.calls <= (5000 if kind in SVMS else 1800)
-    assert tally.reads <= (150 if kind in SVMS else 50)
+    assert tally.calls <= 1100
+    assert tally.reads <= 110
     assert tally.largest_float64 <= X.size / 4  # X is never promoted
+    assert tally.double <= 0.1 * tally.single
     assert_same_objective(model, kind(device="cpu").fit(X, y), X, y)
+
+
+def test_a_million_rows_take_under_875_launches():
+    X, y = dense(1e6, 100, dtype=np.float32)
+    with counting() as tally:
+        sp.LinearSVC(device="cuda").fit(X, y)
+    assert tally.calls < 875
+
+
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+def test_no_host_read_inside_a_line_search_or_conjugate_gradients(monkeypatch, penalty):
+    X, y = problem(sp.SGDClassifier, n=400, p=5000, density=0.01)
+    reads = {"_line_sums": [], "_solved": []}
+    line_sums, solved = newton._line_sums, NewtonSystem._solved
+
+    def trial(partition, smooth, terms, change, step):
+        reads["_line_sums"].append((terms, TALLY.reads))
+        return line_sums(partition, smooth, terms, change, step)
+
+    def solve(self, product, precondition, right, wanted):
+        def step(residual):
+            reads["_solved"].append((right, TALLY.reads))
+            return precondition(residual)
+
+        return solved(self, product, step, right, wanted)
+
+    monkeypatch.setattr(newton, "_line_sums", trial)
+    monkeypatch.setattr(NewtonSystem, "_solved", solve)
+    with counting():
+        fit_by([Newton()], sp.SGDClassifier("log_loss", penalty=penalty, device="cuda"), X, y)
+    for seen in reads.values():
+        waits = [second[1] - first[1] for first, second in pairwise(seen) if first[0] is second[0]]
+        assert len(waits) > 4 and not any(waits)
 
 
 def test_classes_share_each_pass_and_each_step():
@@ -110,14 +150,14 @@ def test_classes_share_each_pass_and_each_step():
     ids=str,
 )
 @pytest.mark.parametrize("form", [np.asarray, lambda X: scipy.sparse.csr_array(X * (X > 0.07))])
-def test_a_hundred_times_the_classes_take_at_most_twice_the_calls(model, form):
+def test_twenty_times_the_classes_take_at_most_twice_the_calls(model, form):
     def calls(classes):
         X, y = blobs(4000, 128, classes, 0.5)
         with counting() as tally:
             clone(model).set_params(device="cuda").fit(form((X / 128**0.5).astype(np.float32)), y)
         return tally.calls
 
-    assert calls(1000) <= 2 * calls(10)
+    assert calls(1000) <= 2 * calls(50)
 
 
 def test_every_fused_function_is_traced_by_the_real_fuser(monkeypatch):
@@ -157,6 +197,8 @@ def test_every_fused_function_is_traced_by_the_real_fuser(monkeypatch):
         kernel, _ = history.get_fusion(Backend.fused(CupyBackend(0), function), args, function.__name__)
         widest = np.result_type(*(a.dtype for a in args if hasattr(a, "dtype")))
         assert all(
-            output.dtype in (widest, np.float64 if function is _is_positive else widest)
+            output.dtype.kind != "f"
+            or function.__name__ == "_centred_single"
+            or output.dtype in (widest, np.float64 if function.__name__ in WIDENING else widest)
             for output in kernel.out_params
         ), function

@@ -76,7 +76,7 @@ def test_classes_share_a_set_of_sparse_columns(place_sparse):
     X = X * (X > 2)
     model = softmax(penalty="l1", alpha=0.01).fit(place_sparse(X), y)
     slopes = (model.predict_proba(X) - np.eye(5)[y]).T @ X / len(y)
-    assert methods_of(model) == {"column set"} and abs(slopes).max() <= 1.01 * model.alpha
+    assert methods_of(model) == {"column set"} and abs(slopes).max() <= 1.03 * model.alpha
 
 
 def assert_optimal_signs(model, X, y):

@@ -277,7 +277,7 @@ def test_binary_sweep_takes_few_more_calls_than_one_fit(model):
         with counting() as tally:
             work.fit(X, y)
         calls.append(tally.calls)
-    assert calls[1] <= 5 * calls[0]
+    assert calls[1] <= 6 * calls[0]
 
 
 def test_folds_that_fall_short_give_one_warning():

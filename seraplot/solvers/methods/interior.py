@@ -141,7 +141,7 @@ class Point:
         w = start.model.w if self.basis is None else start.model.w @ self.cobasis
         self.x = xp.concat([w, (start.model.b + backend.dots(start.model.w, self.mean))[:, None]], axis=1)
         self.violation = offset - self._spread(self.x)
-        self._centre()
+        self._centre(is_warm=self.A.ndim == 3 or "width" in start.state)
 
     def _set_variables(self, t: Array) -> Array:
         """Sets their boxes, and returns their violations at `x = 0`."""
@@ -165,12 +165,14 @@ class Point:
         self.smoothing = None if box.smoothing is None else smoothing
         return offset
 
-    def _centre(self) -> None:
-        """Put each dual variable on the central path, for a barrier a little above a typical row's loss."""
+    def _centre(self, is_warm: bool) -> None:
+        """Put each dual variable on the central path, for a barrier about a typical row's loss."""
         backend, xp, rows = self.backend, self.backend.xp, slice(0, self.of_rows)
         typical = xp.mean(xp.abs(self.violation[:, rows]), axis=1, keepdims=True)
         barrier = (
-            (100.0 if self.is_refined else 3.0) * typical * xp.mean(self.cap[:, rows], axis=1, keepdims=True)
+            (100.0 if self.is_refined else 1.0 if is_warm else 3.0)
+            * typical
+            * xp.mean(self.cap[:, rows], axis=1, keepdims=True)
         )
         barrier = barrier + backend.asarray(EPS[False] * self.problem.floor[:, None] / self.m)
         tilt = self.violation * self.cap / (2.0 * barrier)
@@ -268,10 +270,10 @@ class Point:
         return self._of_rows(self.base + self.slack[0, ...]) / self.costs
 
     def are_vanishing(self) -> Array:
-        """The rows whose duals fell with the barrier in the last step (Tapia's indicator)."""
+        """The rows whose duals fell at all with the barrier in the last step (Tapia's indicator)."""
         xp, (slack, total) = self.backend.xp, self._before
         now, before = (xp.abs(self._of_rows(self.base + own[0, ...])) for own in (self.slack, slack))
-        return now <= before * xp.sqrt(self.total / total)
+        return now <= before * (self.total / total) ** 0.1
 
     def state(self) -> State:
         state = {"x": self.x, "violation": self.violation, "is_exhausted": self.is_exhausted}

@@ -20,8 +20,8 @@ from seraplot.solvers.problem import Model, Problem
 
 # A step may be this many times the last.
 _GROWTH = 1.1
-# The level's slope counts each row as this much more free than it is.
-_LEAST_FREE = 0.02
+# Newton steps on the level, whose slope counts each row as this much more free than it is.
+_LEVEL_STEPS, _LEAST_FREE = 2, 0.02
 _SMALL = 1e-30  # which float32 can hold
 # Float32 holds a stack's scores while `|β|·‖x‖²` is under this.
 _SINGLE_STIFFNESS = 100.0
@@ -57,7 +57,7 @@ class ProjectedGradient:
         fused, box = self.backend.fused, self.box
         values, steps = fused(_ascended)(self.ahead, self.ahead_scores, box.t, self.step, self.scale)
         bounds = steps, box.lo, box.hi, box.smoothing, box.epsilon or None
-        if self.share:  # a Newton step on the level makes the prox sum to nearly zero
+        for _ in range(_LEVEL_STEPS if self.share else 0):  # which make the prox sum to nearly zero
             beta, slopes = fused(_prox_and_slopes)(values, self.level, *bounds)
             self.level = fused(_levelled)(
                 self.level, self._sum(beta), self._sum(slopes), self.step, self.crossing

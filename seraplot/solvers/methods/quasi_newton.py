@@ -6,12 +6,11 @@ Each objective has its own pairs and step, and one whose trial fails stays put w
 """
 
 import math
-import operator
 from dataclasses import dataclass
 
 import numpy as np
 
-from seraplot.backend.base import TINY, Array
+from seraplot.backend.base import TINY, Array, Backend, Terms
 from seraplot.backend.matrix import Matrix
 from seraplot.backend.memory import row_budget
 from seraplot.data.partition import Partition
@@ -107,7 +106,7 @@ class _Search:
         length = self.trust * np.fmin(
             1.0, (1.0 if self.loss.classifies else 2.0) * self.value / (abs(fall) + TINY)
         )
-        x = self.x - self._column(length) * direction
+        x = backend.plus_product(self.x, self._column(-length), direction)
         if not self.penalty.is_smooth:
             orthant = xp.where(self.x == 0.0, -steepest, self.x)
             x = self._with_intercept(xp.where(x * orthant > 0.0, x, 0.0), x)
@@ -117,7 +116,8 @@ class _Search:
         if not self.penalty.is_smooth:  # the pairs describe the coefficients that are free to move
             y = xp.where(s != 0.0, y, 0.0)
         figures = self._dots(steepest, s), self._dots(s, y), self._size(y)
-        value, slope, curvature, size = backend.read(value, *(backend.floats(own[:, 0]) for own in figures))
+        slope, curvature, size = backend.read(*figures)[:, :, 0].astype(float)
+        value = backend.to_host(value)
         # Where values differ only by round-off, the slope at the far end tells whether they fell.
         is_level = abs(value - self.value) <= 16 * EPS[self.data.is_single] * self.value
         passes = np.where(is_level, curvature <= -1.9 * slope, value <= self.value + _SUFFICIENT * slope)
@@ -137,10 +137,10 @@ class _Search:
 
     def _direction(self, gradient: Array) -> Array:
         """The two-loop recursion."""
-        q, shares = 1.0 * gradient, []
+        q, overlaps, fused = 1.0 * gradient, [], self.backend.fused
         for s, y, inverse in reversed(self.pairs):
-            shares.append(share := inverse * self._dots(s, q))
-            q -= share * y
+            overlaps.append(self._dots(s, q))
+            fused(_add_pair)(q, y, inverse, 0.0, overlaps[-1])
         xp, is_smooth = self.backend.xp, self.penalty.is_smooth
         if not is_smooth:
             free = self._with_intercept(
@@ -149,14 +149,15 @@ class _Search:
             q *= free
         q = self._precondition(q)
         q *= self._column(self.scale)
-        for (s, y, inverse), share in zip(self.pairs, reversed(shares), strict=True):
-            q += (share - inverse * self._dots(y, q)) * s
+        for (s, y, inverse), overlap in zip(self.pairs, reversed(overlaps), strict=True):
+            fused(_add_pair)(q, s, inverse, overlap, self._dots(y, q))
         return q if is_smooth else q * free
 
     def _precondition(self, gradient: Array) -> Array:
         backend, xp, gb = self.backend, self.backend.xp, gradient[:, -1:]
-        dw = self.basis.solve(gradient[:, :-1] - gb * self.mean, self.weight, self._ridge)
-        move = xp.concat([dw, gb / self.weight - backend.dots(dw, self.mean)[:, None]], axis=1)
+        dw = self.basis.solve(backend, self._centred(gradient), self.weight, self._ridge)
+        db = backend.fused(_intercept_move)(gb, self.weight, backend.dots(dw, self.mean)[:, None])
+        move = xp.concat([dw, db], axis=1)
         if (
             self.loss.is_joint and self.penalty.is_smooth
         ):  # the loss is flat along a move of all classes alike
@@ -165,9 +166,15 @@ class _Search:
 
     def _size(self, gradient: Array) -> Array:
         """Its product with its own `_precondition`, for half the work."""
-        gb = gradient[:, -1:]
-        size = self.basis.size(self.backend, gradient[:, :-1] - gb * self.mean, self.weight, self._ridge)
-        return self.loss.pooled(self.backend, size[:, None] + gb * gb / self.weight)
+        size = self.basis.size(self.backend, self._centred(gradient), self.weight, self._ridge)
+        return self._with_intercept_gain(size, gradient, 1.0)
+
+    def _centred(self, gradient: Array) -> Array:
+        return self.backend.fused(_less_product)(gradient[:, :-1], gradient[:, -1:], self.mean)
+
+    def _with_intercept_gain(self, sizes: Array, gradient: Array, share: float) -> Array:
+        sizes = self.backend.fused(_plus_gain)(sizes[:, None], gradient[:, -1:], self.weight, share)
+        return self.loss.pooled(self.backend, sizes)
 
     @property
     def _ridge(self) -> float:
@@ -175,12 +182,14 @@ class _Search:
 
     def _gap(self) -> np.ndarray:
         """What the duals of this point would prove, once they are balanced along the curved rows."""
-        backend, loss, gb = self.backend, self.loss, self.gradient[:, -1:]
-        residual = self.penalty.subgradient(backend, self.x[:, :-1], self.gradient[:, :-1] - gb * self.mean)
+        backend, loss = self.backend, self.loss
+        residual = self.penalty.subgradient(backend, self.x[:, :-1], self._centred(self.gradient))
         objective = None if self.penalty.is_ridge else self._column(self.value)[:, 0]
         w = loss.flat(backend, self.x[:, :-1]) if loss.is_unclipped and not self.penalty.is_smooth else None
         cost = self.penalty.residual_cost(backend, loss.flat(backend, residual), objective, w)
-        return backend.to_host(cost + 0.5 * loss.pooled(backend, (gb * gb / self.weight)[:, 0])).astype(float)
+        # Of a joint loss's one cost, each class takes its part.
+        cost = cost / self.x.shape[0] if loss.is_joint else cost
+        return backend.to_host(self._with_intercept_gain(cost, self.gradient, 0.5))[:, 0].astype(float)
 
     def _evaluated(self, x: Array, is_measured: bool) -> tuple[Array, Array]:
         """The objectives and the smooth terms' gradient. It may also measure the curvatures anew."""
@@ -191,11 +200,10 @@ class _Search:
         problem.work.passes += 1 + 0.5 * is_measured
         if is_measured:
             weight = curved[1][:, None]
-            self.mean = curved[0] * (float(problem.fit_intercept) / (weight + 1e-30))
+            self.mean = backend.fused(_mean)(curved[0], weight, float(problem.fit_intercept))
             self.weight = xp.maximum(weight, (1e-3 / self.data.n_rows) * curved[2][:, None])
-        gradient = xp.concat(
-            [self.penalty.gradient(w) - v, total[:, None] * -float(problem.fit_intercept)], axis=1
-        )
+        gw = backend.fused(_gradient)(w, self.penalty.curvature, v)
+        gradient = xp.concat([gw, total[:, None] * -float(problem.fit_intercept)], axis=1)
         return losses + self.loss.pooled(backend, backend.floats(self.penalty.value(backend, w))), gradient
 
     def _subgradient(self, x: Array, gradient: Array) -> Array:
@@ -217,26 +225,70 @@ class _Search:
 _ARRAYS = ("x", "gradient", "weight", "mean")
 
 
+def _add_pair(_: Backend, q: Array, vector: Array, inverse: Array, first: Array, second: Array) -> None:
+    q += (inverse * (first - second)) * vector
+
+
+def _less_product(_: Backend, values: Array, first: Array, second: Array) -> Array:
+    return values - first * second
+
+
+def _intercept_move(_: Backend, gb: Array, weight: Array, of_mean: Array) -> Array:
+    return gb / weight - of_mean
+
+
+def _plus_gain(_: Backend, sizes: Array, gb: Array, weight: Array, share: float) -> Array:
+    return sizes + share * gb * gb / weight
+
+
+def _mean(_: Backend, sums: Array, weight: Array, is_centred: float) -> Array:
+    return sums * (is_centred / (weight + 1e-30))
+
+
+def _gradient(_: Backend, w: Array, curvature: float, v: Array) -> Array:
+    return curvature * w - v
+
+
 def _sums(
     partition: Partition, loss: Loss, model: Model, share: float, is_measured: bool
 ) -> tuple[Array, ...]:
     """Means of the losses, of `Xᵀu` and of u. If asked, the same two of the curvatures, and the weight."""
     backend, xp, dtype = partition.backend, partition.backend.xp, model.w.dtype
 
-    total = backend.dots if partition.has_variants or partition.n_outputs == 1 else operator.matmul
-
     def sums(X: Matrix, rows: slice) -> tuple[Array, ...]:
-        f, t = X.rough_scores(model.w), partition.targets(rows, dtype)
-        f += model.b[:, None]
-        values, u = loss.value_and_dual(backend, f, t)
-        terms = [u, xp.astype(loss.curvature(backend, f, t, u), dtype, copy=False)] if is_measured else [u]
         weights = xp.astype(partition.row_weights(share, rows), dtype)
-        found = [backend.floats((backend.dots if loss.is_joint else total)(values, weights))]
-        del f, t, values, u
-        for own in terms:
-            found.append(total(own, weights))
-            own *= weights
-            found.insert(-1, X.rough_rmatvec(own))
-        return *found, *[xp.reshape(xp.sum(weights, axis=-1, keepdims=True), (-1,))] * is_measured
+        args = (
+            loss,
+            is_measured,
+            X.rough_scores(model.w),
+            model.b[:, None],
+            partition.targets(rows, dtype),
+            weights,
+        )
+        if loss.is_joint:  # which sums over the classes, and so is no one kernel
+            weighted, terms = _trial_terms(backend, *args)
+            totals = backend.totals(terms)
+            del terms
+        else:
+            weighted, stacked = backend.reduced(_trial_terms, *args)
+            totals = [stacked[i, :] for i in range(stacked.shape[0])]
+        del args
+        found = backend.floats(totals[0]), X.rough_rmatvec(weighted[0]), totals[1]
+        if not is_measured:
+            return found
+        return *found, X.rough_rmatvec(weighted[1]), totals[2], xp.reshape(xp.sum(weights, axis=-1, keepdims=True), (-1,))
 
     return partition.sum_over_chunks(sums, 4 * xp.finfo(dtype).bits // 8)
+
+
+def _trial_terms(
+    backend: Backend, loss: Loss, is_measured: bool, f: Array, b: Array, t: Array, weights: Array
+) -> Terms:
+    f += b
+    values, u = loss.value_and_dual(backend, f, t)
+    weighted = (
+        [u, backend.xp.astype(loss.curvature(backend, f, t, u), u.dtype, copy=False)] if is_measured else [u]
+    )
+    for own in weighted:
+        own *= weights
+    return tuple(weighted), [(values, weights), *((own, None) for own in weighted)]

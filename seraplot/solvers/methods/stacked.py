@@ -7,7 +7,7 @@ no dual variable, so the stack's duals are a dual point of the whole problem.
 
 import math
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -50,8 +50,6 @@ _CACHED_BYTES, _LEAST_CLASSES = 6 * 2**20, 12
 _FORCING = 0.1
 # A row of a tall list takes as long to solve as so many passes over it.
 _ROW_PASSES = 70
-# A round that closes less than this share of the gap keeps all its rows.
-_LEAST_RISE = 0.02
 
 
 class Stacked(Method):
@@ -69,13 +67,12 @@ class Stacked(Method):
         shares = sizes / (stack_bytes(data) / (4 if data.accelerated else 8))  # which leaves room to grow
         if not data.accelerated:
             shares = np.maximum(shares, np.minimum(sizes / _CACHED_BYTES, 1 / _LEAST_CLASSES))
-        shares = np.maximum(shares, _solving_passes(data, rows[order]))
         if shares[0] * len(order) <= 2:
-            return [order]
+            return _of_like_length(data, order, rows)
         shares, cuts = shares * (2 * math.ceil(shares.sum() / 2) / shares.sum()), [0]
         while cuts[-1] < len(order):
             cuts.append(cuts[-1] + math.ceil(1 / shares[cuts[-1]] - 1e-9))
-        return np.split(order, cuts[1:-1])
+        return [part for batch in np.split(order, cuts[1:-1]) for part in _of_like_length(data, batch, rows)]
 
     def is_spent(self, problem: Problem, progress: Progress) -> np.ndarray:
         return cast(np.ndarray, progress.state.get("is_crowded", ~suits_list(problem)))
@@ -89,11 +86,10 @@ class Stacked(Method):
             lists = lists if is_solved else replace(lists, b=start.model.b)  # the first one only chose rows
             gap = (best - lists.bound) / own.scale(best)
             ends = (gap <= (1 + AIM) / 2 * goal[outputs]) | lists.is_crowded
-            # Lists that have outgrown the memory of a batch wait for `batches` to part them.
-            count, longest = (~ends).sum(), lists.needed[~ends].max(initial=0)
-            is_full = count * list_bytes(data, longest) > stack_bytes(data)
-            is_full |= (count - 1) * _solving_passes(data, longest) > 4
-            ends |= is_full or problem.work.passes >= STEP_PASSES
+            # Lists that have outgrown the memory of a batch, or each other, wait for `batches` to part them.
+            needed = lists.needed[~ends]
+            is_full = len(needed) * list_bytes(data, needed.max(initial=0)) > stack_bytes(data)
+            ends |= is_full or _is_ragged(data, needed) or problem.work.passes >= STEP_PASSES
             if is_solved and ends.any():
                 ended.append((outputs[ends], taken(backend, lists, ends)))
                 if ends.all():
@@ -106,8 +102,8 @@ class Stacked(Method):
             del found
             earlier = lists.bound
             lists, passes = solved(own, lists, listed, best, aim)
-            # A list that goes on dropping rows may cycle.
-            has_risen = lists.bound - earlier > _LEAST_RISE * (best - earlier)
+            # A list whose bound fell has dropped rows that it needed, and could cycle. It keeps all.
+            has_risen = lists.bound > earlier
             lists = replace(lists, negligible=lists.negligible * backend.asarray(1.0 * has_risen[:, None]))
             lists, is_solved = replace(lists, needed=_grown(own, lists)), True
             problem.work.passes += (1 + passes) * len(outputs) / len(goal)
@@ -148,11 +144,17 @@ def most_rows(problem: Problem) -> float:
     return most * min(1.0, float(stack_bytes(data) / list_bytes(data, most))) + 1
 
 
-def _solving_passes(data: Dataset, rows: Any) -> Any:
-    """The interior point's time on tall lists, whose padding costs a CPU more than a shared pass saves."""
-    return (
-        rows * (rows > TALL_ROWS * data.n_columns) * (0.0 if data.accelerated else _ROW_PASSES / data.n_rows)
-    )
+def _is_ragged(data: Dataset, rows: np.ndarray) -> bool:
+    """Whether padding tall lists to one length would double the time of a CPU's round."""
+    if data.accelerated or rows.max(initial=0) <= TALL_ROWS * data.n_columns:
+        return False
+    return bool(rows.max() > 2 * rows.mean() + data.n_rows / _ROW_PASSES)
+
+
+def _of_like_length(data: Dataset, order: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    if not _is_ragged(data, own := rows[order]):
+        return [order]
+    return [order[own > own.max() / 2], *_of_like_length(data, order[own <= own.max() / 2], rows)]
 
 
 def _takes_all(problem: Problem) -> bool:
