@@ -192,9 +192,7 @@ class _Traits:
         is_programme = (
             self.fits_interior and self.is_sharp and not (penalty.is_ridge or self.suits_primal_dual)
         )
-        is_quick = self._has_quick_interior and (
-            penalty.is_ridge or (_is_small(problem) and not problem.loss.is_quadratic)
-        )
+        is_quick = self._has_quick_interior and (penalty.is_ridge or _is_small(problem))
         self.suits_interior = (is_programme or is_quick) and not self._is_tall
 
     def _weigh_starts(self, is_sgd: bool) -> None:
