@@ -276,7 +276,8 @@ def _sums(
         found = backend.floats(totals[0]), X.rough_rmatvec(weighted[0]), totals[1]
         if not is_measured:
             return found
-        return *found, X.rough_rmatvec(weighted[1]), totals[2], xp.reshape(xp.sum(weights, axis=-1, keepdims=True), (-1,))
+        weight = xp.reshape(xp.sum(weights, axis=-1, keepdims=True), (-1,))
+        return *found, X.rough_rmatvec(weighted[1]), totals[2], weight
 
     return partition.sum_over_chunks(sums, 4 * xp.finfo(dtype).bits // 8)
 
