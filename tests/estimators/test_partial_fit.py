@@ -32,6 +32,14 @@ def test_one_pass_over_raw_chunks_is_near_fit(kind, loss, place):
     assert objective(model, X, y) <= 1.05 * objective(kind(loss=loss).fit(X, y), X, y)
 
 
+def test_many_classes_of_correlated_embeddings(place):
+    X, y = blobs(n=9000, p=96, classes=40, spread=0.4)
+    X = X + 2 * X[:, :1]
+    seen, held_out = (X[:6000], y[:6000]), (X[6000:], y[6000:])
+    model, whole = stream(sp.SGDClassifier(), *seen, 500, place), sp.SGDClassifier().fit(*seen)
+    assert model.score(*held_out) >= whole.score(*held_out) - 0.02
+
+
 @pytest.mark.parametrize("kind", SGDS)
 def test_sparse_chunks(kind, place_sparse):
     X, y = problem(kind, n=20_000, p=400, density=0.02)

@@ -142,7 +142,7 @@ class Hessian:
             basis = Basis(axes, xp.maximum(variances, 16 * EPS[False] * variances[-1])[None, :])
 
             def solve(right: Array) -> Array:
-                return basis.solve(right, own.weight[:, None], self.ridge + 1e-100)
+                return basis.solve(backend, right, own.weight[:, None], self.ridge + 1e-100)
 
         self.inverse = Inverse(backend, own.mean, inverse.intercept_step, solve, inverse)
         return self.inverse
