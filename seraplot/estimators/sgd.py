@@ -63,7 +63,7 @@ def _by_row(function: Any, link: str, backend: Backend, scores: Array) -> Array:
 
 @naming_its_methods
 class SGDClassifier(LinearClassifier, SGD):
-    """A linear classifier fitted by preconditioned minibatch SGD.
+    """A linear classifier fitted by minibatch SGD where that pays, and finished to a proven gap.
 
     It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default is proven
     to end within 0.1% of the optimum. The intercept is not penalised. More than two classes are fitted
@@ -242,7 +242,7 @@ class SGDClassifier(LinearClassifier, SGD):
 
 @naming_its_methods
 class SGDRegressor(LinearRegressor, SGD):
-    """A linear regressor fitted by preconditioned minibatch SGD.
+    """A linear regressor fitted by minibatch SGD where that pays, and finished to a proven gap.
 
     It minimises `Σ sᵢ L(yᵢ, w·xᵢ + b) / Σ sᵢ + alpha · penalty(w)`, and by default is proven
     to end within 0.1% of the optimum. The intercept is not penalised. The fitted attributes, and the

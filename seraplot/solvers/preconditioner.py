@@ -28,11 +28,8 @@ def suits_full_hessian(data: Dataset, penalty: Penalty) -> bool:
     accelerated, p = data.accelerated, data.n_columns
     if not penalty.is_smooth and p > max(LASSO_COLUMNS, data.n_rows / 2):
         return False
-    if (
-        data.is_sparse
-        and not accelerated
-        and _LEAST_ROWS * p * p > max(_FLOPS_PER_ENTRY * data.stored, 2**24)
-    ):
+    work = min(_LEAST_ROWS, max(data.n_rows, p)) * p * p
+    if data.is_sparse and not accelerated and work > max(_FLOPS_PER_ENTRY * data.stored, 2**24):
         return False
     # Up to eight float64 copies of the stack exist while it is scaled, masked and inverted.
     return p <= _FULL_COLUMNS[accelerated] and 64 * data.n_outputs * p * p <= workspace() * 0.7
@@ -78,7 +75,9 @@ class Preconditioner:
             )
             self.ridge = self.ridge + xp.maximum(least - scatter, 0.0)
             # A column that no row curves still gets a finite step, for the line search to shorten.
-            self.ridge = self.ridge + backend.floats(scatter + self.ridge == 0.0)
+            # Under L1 no search lengthens one, so it must be long enough to move a weak penalty.
+            flat = min(penalty.threshold**2, 1.0) or 1.0
+            self.ridge = self.ridge + flat * backend.floats(scatter + self.ridge == 0.0)
         self._added = self.ridge + curvature
         self.intercept_step = backend.fused(_intercept_step)(moments.weight, float(fit_intercept))
         self._block = None
@@ -93,12 +92,6 @@ class Preconditioner:
     @functools.cached_property
     def diagonal(self) -> Array:
         return self.moments.diagonal(self.backend) + self._added
-
-    @functools.cached_property
-    def dimension(self) -> float:
-        """How many coefficients the data decides, and not the penalty. A smaller batch is mostly noise."""
-        xp = self.backend.xp
-        return 1 + float(xp.max(xp.sum(self.moments.diagonal(self.backend) / self.diagonal, axis=1)))
 
     def centred(self, gw: Array, gb: Array) -> Array:
         """The centred gradient in w."""
@@ -129,6 +122,12 @@ class Preconditioner:
             return lambda right: backend.put(0.0 * right, places, solve(backend.select(right, places)))
         kept = free[:, :, None] * free[:, None, :]
         return backend.reusable_solver(self._matrices * backend.xp.maximum(kept, backend.eye(free.shape[1])))
+
+    def solver_with(self, added: Array) -> Callable[[Array], Array]:
+        """`solve` for full moments, with `added` (K, p) on the diagonal."""
+        return self.backend.reusable_solver(
+            self.backend.with_diagonal(self.moments.scatter, self._added + added)
+        )
 
     def product(self, dw: Array) -> Array:
         """The inverse of `solve`, for full moments."""

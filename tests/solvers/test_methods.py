@@ -17,7 +17,8 @@ from seraplot.solvers.methods.primal_dual import PrimalDual
 from seraplot.solvers.methods.subsample import Subsample
 from seraplot.solvers.methods.sweeps import Sweeps
 from seraplot.solvers.methods.working_set import WorkingSet
-from seraplot.solvers.plan import Role, solve_part
+from seraplot.solvers.plan import solve_part
+from seraplot.solvers.traits import Role
 
 METHODS = {
     "sweeps": Sweeps(),

@@ -8,10 +8,12 @@ from sklearn.base import clone
 from support import SGD_LOSSES, SVM_LOSSES, problem
 
 import seraplot as sp
+from benchmarks.counting import counting
 
 
 @pytest.mark.parametrize(
-    ("seed", "most_rows"), [(seed, 3000 if seed % 5 else 100_000) for seed in range(150)] + [(60031, 150_000)]
+    ("seed", "most_rows"),
+    [(seed, 3000 if seed % 5 else 100_000) for seed in range(150)] + [(371, 150_000), (60031, 150_000)],
 )
 def test_drawn_fit_is_within_its_gap(seed, most_rows):
     drawn = draw(seed, most_rows)
@@ -19,6 +21,23 @@ def test_drawn_fit_is_within_its_gap(seed, most_rows):
     assert drawn.distance() <= drawn.model.dual_gap_ <= drawn.model.tol, drawn
     passes = np.diff([0, *(entry["passes"] for entry in drawn.model.history_)])
     assert passes.max() <= 130, drawn
+
+
+@pytest.mark.parametrize(
+    ("seed", "on_gpu"),
+    [
+        pytest.param(1168, False, id="a column that no row curves"),
+        pytest.param(3102, True, id="a coefficient at round-off"),
+        pytest.param(3063, True, id="a softmax on correlated columns"),
+        pytest.param(3293, True, id="a softmax with no penalty"),
+    ],
+)
+def test_drawn_fit_without_a_ridge_does_not_stall(seed, on_gpu):
+    drawn = draw(seed, 20_000, has_many=True)
+    drawn.model.device = "cuda" if on_gpu else "cpu"
+    with counting():
+        assert not drawn.fit(), drawn
+    assert drawn.distance() <= drawn.model.dual_gap_ <= drawn.model.tol, drawn
 
 
 @pytest.mark.parametrize(("kind", "loss"), SGD_LOSSES + SVM_LOSSES)

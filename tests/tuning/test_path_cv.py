@@ -164,6 +164,20 @@ def test_own_grid_reaches_a_small_column_and_grows_past_its_end():
     assert search.best_score_ > 1 - 1e-9 and len(search.values_) > 20
 
 
+@pytest.mark.parametrize("model", [sp.SGDRegressor(**TIGHT), sp.LinearSVR(**TIGHT)], ids=str)
+def test_own_grid_grows_past_its_strong_end(model):
+    def smallness(model, X, y):
+        return -np.abs(model.coef_).sum()
+
+    X, y = problem(sp.SGDRegressor, 300, 3)
+    search = sp.PathCV(model, cv=3, scoring=smallness).fit(X, y)
+    name = next(iter(search.best_params_))
+    theirs = GridSearchCV(model, {name: search.values_}, cv=3, scoring=smallness).fit(X, y)
+    assert len(search.values_) > 12 and search.best_score_ > -1e-4
+    scores = (own.cv_results_["mean_test_score"] for own in (search, theirs))
+    np.testing.assert_allclose(*scores, atol=1e-3)
+
+
 def test_own_grid_leaves_out_the_weak_end_once_scores_fall(monkeypatch):
     X, y = problem(sp.SGDRegressor, 200, 150, noise=3)
     X, y, model = X * np.r_[1e-3, np.ones(149)], y + 4 * X[:, 1], sp.SGDRegressor(penalty="l1")
