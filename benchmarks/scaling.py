@@ -1,5 +1,6 @@
 """A file larger than the memory that the fit takes, and Dask workers."""
 
+import importlib
 import tempfile
 import time
 from argparse import Namespace
@@ -63,6 +64,8 @@ def _cluster(scale: float) -> Rows:
                     [da.from_npy_stack(folder, mmap_mode=None), da.from_array(y, chunks=len(X) // 16)]
                 )
                 wait(lazy)
+                for library in ("seraplot", "dask_ml.wrappers"):  # or a first fit would time their import
+                    client.run(_load, library)
                 where = f"{count} worker{'s' * (count > 1)}"
                 for model in (kind(device="cpu") for kind in KINDS):
                     yield row(model, where, timed(lambda m=model, lazy=lazy: m.fit(*lazy))[0])
@@ -81,6 +84,10 @@ def _cluster(scale: float) -> Rows:
                         "",
                         "",
                     ]
+
+
+def _load(library: str) -> None:
+    importlib.import_module(library)
 
 
 def _incremental(
