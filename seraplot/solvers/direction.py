@@ -169,7 +169,9 @@ class IndependentSystem(NewtonSystem):
         is_cheap |= (
             weighs_in_place(data.backend, data.n_rows * data.n_columns, data.is_single) and data.is_resident
         )
-        rows = data.n_rows if is_cheap or is_small_lasso(data, penalty) else hessian_rows(data)
+        rows = (
+            data.n_rows if is_cheap or local.is_exact or is_small_lasso(data, penalty) else hessian_rows(data)
+        )
         rows = local.measured_rows or rows
         self.inverse = inverse = local.preconditioner(rows, has_exact_mean=True)
         self.is_exact = (

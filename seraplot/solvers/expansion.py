@@ -45,7 +45,8 @@ class RowTerms:
 class Expansion:
     """The gradient and the Hessian of `problem` at `model`, with `smooth` in place of its loss.
 
-    That is taken at the scores less `shift` (K, 1) times the multipliers, where there are any.
+    That is taken at the scores less `shift` (K, 1) times the multipliers, where there are any. `is_exact`
+    asks for the full Hessian of all rows, whatever it costs.
     """
 
     def __init__(
@@ -56,11 +57,12 @@ class Expansion:
         scores: RowState,
         multipliers: RowState | None = None,
         shift: Array = None,
+        is_exact: bool = False,
     ) -> None:
         backend = problem.backend
-        self.problem, self.smooth, self.model = problem, smooth, model
+        self.problem, self.smooth, self.model, self.is_exact = problem, smooth, model, is_exact
         # Where a pass is a wait, the same one measures the Hessian.
-        self.measured_rows = remote_hessian_rows(problem)
+        self.measured_rows = 0 if is_exact else remote_hessian_rows(problem)
         request = self._request(self.measured_rows, has_exact_mean=True) if self.measured_rows else None
         self.rows, (v, sums, self._measured) = problem.data.update(
             _differentiate, problem.loss, smooth, scores, multipliers, shift, request
@@ -94,7 +96,7 @@ class Expansion:
         return Request(
             cost=problem.cost,
             is_centred=problem.fit_intercept,
-            is_full=suits_full_hessian(problem.data, problem.penalty),
+            is_full=self.is_exact or suits_full_hessian(problem.data, problem.penalty),
             share=min(1.0, rows / problem.data.n_rows),
             has_exact_mean=has_exact_mean,
             is_rough=(rows < data.n_rows or (data.accelerated and data.is_single))

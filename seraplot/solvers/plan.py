@@ -66,7 +66,7 @@ def plan_for(
         (PrimalDual(), it.fits_primal_dual),
         (Interior(), it.fits_interior),
         (Interior(is_refined=True), it.fits_interior),
-        (Newton(), True),
+        (Newton(is_exact=it.fits_exact_lasso), True),
     ]
     return [method for method, suits in table if suits]
 

@@ -23,6 +23,8 @@ from seraplot.solvers.times import Times
 _INTERIOR_WORK, _INTERIOR_ROWS = {False: 2**20, True: 2**37}, 1200
 # Under L1 it comes before the primal-dual method where it takes the time of fewer passes than this.
 _CHEAP_INTERIOR = 1000
+# Where conjugate gradients stall under L1, Newton's method may take so many multiplications for a Hessian.
+_EXACT_WORK = 2**29
 # Newton's systems are cheap for so few dense columns.
 NEWTON_COLUMNS = 256
 # Sweeps over this many entries are quicker than finding a working set.
@@ -127,6 +129,11 @@ class Traits:
     def _weigh_programmes(self) -> None:
         problem, penalty = self._problem, self._problem.penalty
         self.is_wide_l1 = not penalty.is_smooth and not suits_full_hessian(problem.data, penalty)
+        n, p = problem.data.n_rows, problem.data.n_columns
+        work = problem.data.n_outputs * max(n, p) * p * p
+        self.fits_exact_lasso = (
+            self.is_wide_l1 and work <= _EXACT_WORK and 64 * work / max(n, p) <= workspace()
+        )
         self.fits_primal_dual = self._has_dual_box and self.is_wide_l1
         self.suits_primal_dual = self.fits_primal_dual and not (
             self.fits_interior and Interior().entry_passes(problem) < _CHEAP_INTERIOR

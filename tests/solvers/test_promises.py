@@ -13,7 +13,8 @@ from benchmarks.counting import counting
 
 @pytest.mark.parametrize(
     ("seed", "most_rows"),
-    [(seed, 3000 if seed % 5 else 100_000) for seed in range(150)] + [(371, 150_000), (60031, 150_000)],
+    [(seed, 3000 if seed % 5 else 100_000) for seed in range(150)]
+    + [(371, 150_000), (50078, 150_000), (60031, 150_000)],
 )
 def test_drawn_fit_is_within_its_gap(seed, most_rows):
     drawn = draw(seed, most_rows)

@@ -36,6 +36,7 @@ _SHORT_STEP = 0.02
 @dataclass(frozen=True)
 class Newton(Method):
     is_separate: bool = False
+    is_exact: bool = False  # whether each step factorises the whole Hessian
     name = "newton"
 
     def entry_passes(self, problem: Problem) -> float:
@@ -46,7 +47,9 @@ class Newton(Method):
         model, scores = start.model, scores_of(problem, start.model, start.scores)
         rounds, aim, lowest = _Rounds(problem, start, scores), AIM * goal, (1 + 1e-6) * start.objective
         while True:
-            local = Expansion(problem, rounds.smooth, model, scores, rounds.multipliers, rounds.shift)
+            local = Expansion(
+                problem, rounds.smooth, model, scores, rounds.multipliers, rounds.shift, self.is_exact
+            )
             allowed = aim * problem.scale(np.fmin(local.objective, start.objective))
             direction = IndependentSystem(local).direction(allowed - local.smoothing_gap)
             change = data.apply(row_scores, direction.move)
