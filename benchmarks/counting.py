@@ -19,10 +19,10 @@ from seraplot.backend.cpu import CPU
 CALL, READ, FACTOR_COLUMN = 15e-6, 30e-6, 2e-6
 # Passes over its data that a radix sort makes, and that a sparse product's scattered access is worth.
 SORT_PASSES, SPARSE_PASSES = 12, 2
-_VIEWS = {np.reshape, np.broadcast_to, np.linalg.diagonal, np.shape, np.ndim}
+_VIEWS = {np.reshape, np.broadcast_to, np.linalg.diagonal, np.shape, np.ndim, np.size}
 # The operations of one value, and the launches of one call, where they are not 1.
 _OPERATIONS = {np.exp: 20, np.log: 20, np.log1p: 20, np.sqrt: 8, np.divide: 8}
-_LAUNCHES = {np.nonzero: 4, np.unique_values: 9, np.argsort: 2, np.sort: 2, np.take_along_axis: 3}
+_LAUNCHES = {np.nonzero: 4, np.unique_values: 9, np.argsort: 2, np.sort: 2, np.take_along_axis: 5}
 
 
 @dataclass(frozen=True)
